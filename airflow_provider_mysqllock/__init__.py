@@ -1,0 +1,1 @@
+"""Run Airflow tasks under MySQL named locks."""
