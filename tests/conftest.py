@@ -4,10 +4,12 @@ import os
 import shutil
 import tempfile
 import uuid
+from contextlib import suppress
 
 import pytest
 
-from devstack import servers
+from devstack import ROOT, servers
+from devstack.airflow import AirflowStack
 from devstack.network import FaultyNetwork
 
 # Airflow reads these when it is first imported, which is after this file.
@@ -15,6 +17,20 @@ for inherited in [name for name in os.environ if name.startswith("AIRFLOW")]:
     del os.environ[inherited]
 AIRFLOW_HOME = os.environ["AIRFLOW_HOME"] = tempfile.mkdtemp(prefix="airflow-home-")
 os.environ["AIRFLOW__CORE__LOAD_EXAMPLES"] = "False"
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "airflow: uses the `airflow` fixture (added automatically)")
+
+
+def pytest_itemcollected(item):
+    if "airflow" in item.fixturenames:
+        item.add_marker("airflow")
+
+
+def pytest_collection_modifyitems(items):
+    # Once started, Airflow stays up and takes CPU from every later test.
+    items.sort(key=lambda item: "airflow" in item.fixturenames)
 
 
 def pytest_unconfigure():
@@ -43,6 +59,26 @@ def mariadb():
         pytest.skip(str(error))
     with server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def airflow(request, mysql):
+    """Airflow with two schedulers. `airflow.load("name.py")` adds a file of dags_examples/ or tests/dags/."""
+    targets = {"mysql_default": mysql, "mysql": mysql}
+    with suppress(pytest.skip.Exception):
+        targets["mariadb"] = request.getfixturevalue("mariadb")
+    with AirflowStack(
+        mysql,
+        [ROOT / "dags_examples", ROOT / "tests" / "dags"],
+        # Stock SQL operators default to mysqlclient, which is not installed.
+        connections={
+            conn_id: server.connection_json(client="mysql-connector-python")
+            for conn_id, server in targets.items()
+        },
+        config={"mysqllock.conn_ids": ",".join(conn_id for conn_id in targets if conn_id != "mysql")},
+        users={"viewer": "viewer", "user": "user", "op": "op"},
+    ) as stack:
+        yield stack
 
 
 @pytest.fixture(params=["mysql", "mariadb"])
