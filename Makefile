@@ -1,20 +1,67 @@
 PYTHON ?= python3
+# More arguments for pytest or the script: make test ARGS="-k lease -x"
+ARGS ?=
+# What also runs on the oldest supported Airflow, less the tests marked needs_airflow34.
+AIRFLOW32_TESTS ?= tests
+
 UV := .cache/uv/bin/uv
 BIN := .venv/bin
+ENV := .venv/.built
+COMPILE := $(UV) pip compile --quiet pyproject.toml --group dev --universal --python-version 3.11 \
+	--no-annotate --custom-compile-command "make constraints"
 
-.PHONY: env constraints
+# Airflow takes twice as long to import without cached bytecode.
+unexport PYTHONDONTWRITEBYTECODE
 
-env: .venv/.built
+.PHONY: help env demo ui test test-slow test-airflow32 lint soak bench constraints clean
+
+help: ## List these targets
+	@sed -n 's/^\([a-z0-9-]*\):.*## /\1|/p' Makefile | awk -F '|' '{ printf "%-16s%s\n", $$1, $$2 }'
+
+env: $(ENV) ## Build .venv
+
+demo: $(ENV) ## Let example runs compete under a private MySQL and Airflow, and show the outcomes
+	@$(BIN)/python -m devstack.demo
+
+ui: $(ENV) ## The same, then leave Airflow up until Ctrl-C
+	@$(BIN)/python -m devstack.demo --stay
+
+test: $(ENV) ## Run the tests that are not marked slow (MYSQL_VERSION=8.0 picks another MySQL)
+	$(BIN)/pytest -m "not slow" $(ARGS)
+
+test-slow: $(ENV) ## Run the tests marked slow
+	$(BIN)/pytest -m slow $(ARGS)
+
+test-airflow32: .venv-airflow32/.built ## Run tests on Airflow 3.2
+	.venv-airflow32/bin/pytest -m "not slow and not needs_airflow34" $(AIRFLOW32_TESTS) $(ARGS)
+
+lint: $(ENV) ## Check style, types and the direction of imports
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+soak: $(ENV) ## Run the soak test
+	$(BIN)/python -m devstack.soak $(ARGS)
+
+bench: $(ENV) ## Run the benchmarks
+	$(BIN)/python -m benchmarks $(ARGS)
+
+constraints: | $(UV) ## Pin new dependencies (ARGS=--upgrade moves the old pins too)
+	$(COMPILE) --output-file constraints.txt $(ARGS)
+	echo 'apache-airflow==3.2.*' | $(COMPILE) --constraints - --output-file devstack/constraints-airflow32.txt $(ARGS)
+
+clean: ## Remove environments, downloads and caches
+	rm -rf .venv .venv-airflow32 .cache .*_cache .hypothesis dist
+	find . -name __pycache__ -prune -exec rm -rf {} +
 
 $(UV):
 	$(PYTHON) -m venv .cache/uv
 	.cache/uv/bin/pip install --quiet uv==0.14.0
 
-.venv/.built: pyproject.toml constraints.txt | $(UV)
-	$(UV) venv --quiet --allow-existing --python .cache/uv/bin/python .venv
-	$(UV) pip install --quiet --python .venv --editable . --group dev --constraints constraints.txt
-	touch $@
-
-constraints: | $(UV)
-	$(UV) pip compile --quiet pyproject.toml --group dev --universal --python-version 3.11 --no-annotate \
-		--custom-compile-command "make constraints" --output-file constraints.txt
+$(ENV): constraints.txt
+.venv-airflow32/.built: devstack/constraints-airflow32.txt
+$(ENV) .venv-airflow32/.built: pyproject.toml | $(UV)
+	$(UV) venv --quiet --allow-existing --python .cache/uv/bin/python $(@D)
+	$(UV) pip install --quiet --python $(@D) --editable . --group dev --constraints $(filter %.txt,$^)
+	@touch $@

@@ -37,6 +37,19 @@ _CONFIG = {
 # Without cached bytecode, every task would compile what it imports.
 _NOT_INHERITED = ("AIRFLOW", "PYTEST", "PYTHONDONTWRITEBYTECODE")
 
+_LOCAL_SETTINGS = """\
+from importlib.metadata import version
+
+# Airflow 3.2 refuses a MySQL metadata database unless mysqlclient imports, even when it uses PyMySQL.
+if version("apache-airflow").startswith("3.2."):
+    import pymysql
+
+    pymysql.install_as_MySQLdb()
+    import MySQLdb.converters
+
+    MySQLdb.converters.DateTime2literal = pymysql.converters.escape_datetime
+"""
+
 
 class AirflowStack:
     """An Airflow that runs inside a `with` block and leaves no process, file or database behind.
@@ -90,6 +103,8 @@ class AirflowStack:
             self.home = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="airflow-")))
             self.scratch = self.home / "scratch"
             self.scratch.mkdir()
+            (self.home / "config").mkdir()
+            (self.home / "config" / "airflow_local_settings.py").write_text(_LOCAL_SETTINGS)
             (self.home / "simple_auth_manager_passwords.json.generated").write_text(
                 json.dumps(self.passwords)
             )

@@ -2,7 +2,6 @@
 
 import asyncio
 import fcntl
-import getpass
 import json
 import os
 import secrets
@@ -91,6 +90,8 @@ class Server:
         command = [
             self._program,
             *self._data_options(),
+            # Not for mariadb-install-db, which would give one of the system's directories to that user.
+            *(["--user=root"] if os.geteuid() == 0 else []),
             f"--bind-address={self.host}",
             f"--port={self.port}",
             f"--socket={self.socket}",
@@ -158,7 +159,6 @@ class Server:
             f"--datadir={self.directory}/data",
             f"--tmpdir={self.directory}",
             "--innodb-log-file-size=16M" if self.flavor == "mariadb" else "--innodb-redo-log-capacity=16M",
-            *([f"--user={getpass.getuser()}"] if os.geteuid() == 0 else []),
         ]
 
     def _tls_options(self) -> list[str]:

@@ -21,6 +21,7 @@ os.environ["AIRFLOW__CORE__LOAD_EXAMPLES"] = "False"
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "airflow: uses the `airflow` fixture (added automatically)")
+    config.addinivalue_line("markers", "needs_airflow34: left out of `make test-airflow32`")
 
 
 def pytest_itemcollected(item):

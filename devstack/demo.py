@@ -1,0 +1,97 @@
+"""Let runs of two example DAGs compete for one lock, and show what Airflow recorded."""
+
+import argparse
+import signal
+import sys
+import textwrap
+from contextlib import suppress
+from datetime import datetime
+
+import pymysql
+
+from devstack import ROOT, servers
+from devstack.airflow import AirflowStack
+from devstack.runs import Run
+
+EXAMPLES = ROOT / "dags_examples"
+LOCK = "billing.task.refresh"
+
+
+def compete(airflow: AirflowStack) -> list[tuple[Run, str]]:
+    """Produce every outcome. Return each run with the state that its locked task should end in."""
+    server = airflow.server
+
+    def waiters() -> list[tuple[int]]:
+        return server.sql("SELECT id FROM information_schema.processlist WHERE state = 'User lock'")
+
+    def kill_wait() -> bool:
+        for (session,) in waiters():
+            with suppress(pymysql.OperationalError):  # It has just left.
+                server.sql("KILL QUERY %s", [session])
+        return killed.task("backfill")["end_date"]
+
+    say(f"1. billing_refresh takes the lock {LOCK!r} and works for 15 s.")
+    holder = airflow.trigger("billing_refresh", dag_run_id="1-holder")
+    holder.until(lambda: server.sql("SELECT IS_USED_LOCK(%s)", [LOCK])[0][0], what="the lock")
+
+    say("2. billing_refresh starts again, and does not wait for the lock.")
+    skipped = airflow.trigger("billing_refresh", dag_run_id="2-latecomer")
+    say("3. billing_backfill waits for the lock, and the server is told to KILL QUERY that wait.")
+    killed = airflow.trigger("billing_backfill", dag_run_id="3-killed-wait")
+    skipped.wait_task("refresh")
+    killed.until(kill_wait, what="the killed wait")
+
+    say("4. billing_backfill starts again, and waits for its turn.")
+    waiter = airflow.trigger("billing_backfill", dag_run_id="4-waiter")
+    return [(holder, "success"), (skipped, "skipped"), (killed, "failed"), (waiter, "success")]
+
+
+def report(run: Run) -> str:
+    """Print what Airflow says about a run, and return the state of its locked task."""
+    run_state = run.wait()
+    task_id = run.dag_id.removeprefix("billing_")
+    task = run.task(task_id)
+    outcome = "ran" if task["state"] == "success" else task["state"]
+    ended = datetime.fromisoformat(task["end_date"]).astimezone()
+    tasks = ", ".join(f"{name}: {state}" for name, state in sorted(run.states().items()))
+    say(f"{outcome.upper():9}{run.run_id:15}{run.dag_id:18}{ended:%X}  {run_state:9}{tasks}")
+    errors = [line for line in run.log(task_id).splitlines() if line.startswith("LockError")]
+    for reason in filter(None, [run.note, *errors[:1]]):
+        say(textwrap.fill(reason, 100, initial_indent=" " * 9, subsequent_indent=" " * 9))
+    return task["state"]
+
+
+def say(text: str) -> None:
+    print(text, flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--stay", action="store_true", help="load every example and leave Airflow up")
+    stay = parser.parse_args().stay
+
+    say(f"Starting MySQL {servers.MYSQL_VERSION} (downloaded on first use)...")
+    with servers.mysql() as server:
+        say("Starting Airflow with two schedulers...")
+        connections = {"mysql_default": server.connection_json(client="mysql-connector-python")}
+        with AirflowStack(server, [EXAMPLES], connections=connections, triggerer=stay) as airflow:
+            airflow.load(*EXAMPLES.glob("*.py") if stay else ["billing_refresh.py", "billing_backfill.py"])
+            say("")
+            runs = compete(airflow)
+            for run, _ in runs:
+                run.wait()
+            say(f"\n{'Outcome':9}{'Run':15}{'DAG':18}{'Ended':10}{'State':9}Tasks")
+            surprises = [run for run, expected in runs if report(run) != expected]
+            if stay:
+                say(f"\nAirflow is at {airflow.url} (user admin, password {airflow.passwords['admin']}).")
+                say("Press Ctrl-C to stop it and delete its data.")
+                signal.pause()
+            if surprises:
+                sys.exit("\n".join(f"\nUnexpected outcome of {run}:\n{run.describe()}" for run in surprises))
+
+
+if __name__ == "__main__":
+    for signum in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        # Leave through the `with` blocks, which stop the servers.
+        signal.signal(signum, lambda signum, _: sys.exit(128 + signum))
+    main()
