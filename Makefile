@@ -3,6 +3,8 @@ PYTHON ?= python3
 ARGS ?=
 # What also runs on the oldest supported Airflow, less the tests marked needs_airflow34.
 AIRFLOW32_TESTS ?= tests
+# Airflow 3.2 gets the libraries of its day: its API server does not start with the newest ones.
+AIRFLOW32_DATE := 2026-06-01
 
 UV := .cache/uv/bin/uv
 BIN := .venv/bin
@@ -49,7 +51,8 @@ bench: $(ENV) ## Run the benchmarks
 
 constraints: | $(UV) ## Pin new dependencies (ARGS=--upgrade moves the old pins too)
 	$(COMPILE) --output-file constraints.txt $(ARGS)
-	echo 'apache-airflow==3.2.*' | $(COMPILE) --constraints - --output-file devstack/constraints-airflow32.txt $(ARGS)
+	echo 'apache-airflow==3.2.*' | $(COMPILE) --constraints - --exclude-newer $(AIRFLOW32_DATE) \
+		--output-file devstack/constraints-airflow32.txt $(ARGS)
 
 clean: ## Remove environments, downloads and caches
 	rm -rf .venv .venv-airflow32 .cache .*_cache .hypothesis dist
