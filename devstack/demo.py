@@ -21,6 +21,11 @@ def compete(airflow: AirflowStack) -> list[tuple[Run, str]]:
     """Produce every outcome. Return each run with the state that its locked task should end in."""
     server = airflow.server
 
+    def holder_has_lock() -> bool:
+        if holder.state == "failed":
+            sys.exit(f"{holder} failed:\n{holder.describe()}")
+        return server.sql("SELECT IS_FREE_LOCK(%s)", [LOCK]) == [(0,)]
+
     def waiters() -> list[tuple[int]]:
         return server.sql("SELECT id FROM information_schema.processlist WHERE state = 'User lock'")
 
@@ -32,7 +37,7 @@ def compete(airflow: AirflowStack) -> list[tuple[Run, str]]:
 
     say(f"1. billing_refresh takes the lock {LOCK!r} and works for 15 s.")
     holder = airflow.trigger("billing_refresh", dag_run_id="1-holder")
-    holder.until(lambda: server.sql("SELECT IS_USED_LOCK(%s)", [LOCK])[0][0], what="the lock")
+    holder.until(holder_has_lock, what="the lock")
 
     say("2. billing_refresh starts again, and does not wait for the lock.")
     skipped = airflow.trigger("billing_refresh", dag_run_id="2-latecomer")
