@@ -105,9 +105,7 @@ class AirflowStack:
             self.scratch.mkdir()
             (self.home / "config").mkdir()
             (self.home / "config" / "airflow_local_settings.py").write_text(_LOCAL_SETTINGS)
-            (self.home / "simple_auth_manager_passwords.json.generated").write_text(
-                json.dumps(self.passwords)
-            )
+            (self.home / "simple_auth_manager_passwords.json.generated").write_text(json.dumps(self.passwords))
             self.env = self._environment(self._create_database())
             self._cleanup.callback(self._kill_everything)
             self.cli("db", "migrate")

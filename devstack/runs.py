@@ -73,9 +73,7 @@ class Run:
     def wait_task(self, task_id: str, *states: str, map_index: int = -1, timeout: float = 120) -> str:
         """Wait for a task to be in one of `states` (by default, any final one), and return its state."""
         key, wanted = _key(task_id, map_index), states or _FINISHED
-        return self.until(
-            lambda: (state := self.states().get(key)) in wanted and state, timeout, f"{key} in {wanted}"
-        )
+        return self.until(lambda: (state := self.states().get(key)) in wanted and state, timeout, f"{key} in {wanted}")
 
     def until(self, predicate: Callable[[], T | None], timeout: float = 120, what: str = "") -> T:
         """Wait for any condition. A timeout shows this run's states and logs."""

@@ -73,8 +73,7 @@ def airflow(request, mysql):
         [ROOT / "dags_examples", ROOT / "tests" / "dags"],
         # Stock SQL operators default to mysqlclient, which is not installed.
         connections={
-            conn_id: server.connection_json(client="mysql-connector-python")
-            for conn_id, server in targets.items()
+            conn_id: server.connection_json(client="mysql-connector-python") for conn_id, server in targets.items()
         },
         config={"mysqllock.conn_ids": ",".join(conn_id for conn_id in targets if conn_id != "mysql")},
         users={"viewer": "viewer", "user": "user", "op": "op"},
