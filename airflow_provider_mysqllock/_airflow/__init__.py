@@ -1,0 +1,65 @@
+"""Every call into Airflow that is private or differs between its versions."""
+
+import os
+import sys
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from airflow.sdk import Context
+
+_forked_from_task = False
+
+
+def _supervisor_comms() -> object:
+    return getattr(sys.modules.get("airflow.sdk.execution_time.task_runner"), "SUPERVISOR_COMMS", None)
+
+
+def _note_fork() -> None:
+    global _forked_from_task
+    _forked_from_task = current_context() is not None
+
+
+os.register_at_fork(after_in_child=_note_fork)
+
+
+def current_context() -> "Context | None":
+    contexts = getattr(sys.modules.get("airflow.sdk.definitions._internal.contextmanager"), "_CURRENT_CONTEXT", ())
+    return contexts[-1] if contexts else None
+
+
+def in_task_process() -> bool:
+    """Whether this process exists to run one task: not ``dag.test()``, the DAG processor or the triggerer."""
+    return type(_supervisor_comms()).__name__ == "CommsDecoder" and bool(current_context()) and not _forked_from_task
+
+
+def run_key(context: "Context") -> str:
+    """Equal for the tasks of one DAG run. Two deployments can share a DAG id and a run id, but not the start time."""
+    run = context["dag_run"]
+    return f"{run.dag_id}\n{run.run_id}\n{run.start_date and run.start_date.timestamp()}"
+
+
+def run_note(context: "Context") -> str:
+    return getattr(context["dag_run"], "note", None) or ""
+
+
+def set_run_note(context: "Context", note: str) -> None:
+    """Does nothing before Airflow 3.4."""
+    if update := getattr(context["ti"], "update_dagrun_note", None):
+        update(note)
+
+
+def check_overrides(decorator: Any, check: Callable[[Mapping[str, Any]], object]) -> Any:
+    """Have a ``@task`` object check its arguments now and after each ``.override()``.
+
+    Airflow builds no operator for a mapped task until it runs, so nothing else would at parse time.
+    """
+    base = type(decorator)
+
+    def post_init(self: Any) -> None:
+        base.__attrs_post_init__(self)
+        check(self.kwargs)
+
+    decorator.__class__ = type(base.__name__, (base,), {"__attrs_post_init__": post_init})
+    check(decorator.kwargs)
+    return decorator

@@ -1,0 +1,52 @@
+"""What can be said about a task's lock arguments at parse time."""
+
+import re
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+from airflow.sdk import XComArg
+
+from airflow_provider_mysqllock._core.names import MAX_NAMES, parse_name, parse_names
+from airflow_provider_mysqllock._core.options import LockOptions, parse_conn_id
+from airflow_provider_mysqllock.errors import PerRunLockNameWarning
+
+_TEMPLATE = re.compile(r"\{[{%].*?[}%]\}", re.DOTALL)
+_PER_RUN = re.compile(
+    r"""(?<![\w.'"])(?:(?:ti|task_instance|dag_run)\.)?"""
+    r"(run_id|ts|ds|[td]s_nodash\w*|logical_date|try_number|run_after|data_interval_(?:start|end))\b"
+)
+
+
+def check_arguments(arguments: Mapping[str, Any]) -> LockOptions:
+    """Check the lock arguments among an operator's. Those that are absent or not yet known pass."""
+    if "lock_name" in arguments:
+        _check_names(arguments["lock_name"])
+    if "mysql_conn_id" in arguments and not _is_late(arguments["mysql_conn_id"]):
+        parse_conn_id(arguments["mysql_conn_id"])
+    return LockOptions.parse(
+        **{key: arguments[key] for key in ("lock_timeout", "on_busy", "lease") if key in arguments}
+    )
+
+
+def _is_late(value: object) -> bool:
+    """An XComArg, a DAG parameter or an argument of a mapped task group: known only when the task runs."""
+    return isinstance(value, XComArg) or hasattr(value, "resolve")
+
+
+def _check_names(value: object) -> None:
+    is_list = isinstance(value, list | tuple | set | frozenset)
+    names: Any = value if is_list else [value]
+    if not 0 < len(names) <= MAX_NAMES:
+        parse_names(value)
+    for name in names:
+        if isinstance(name, str) and (templates := _TEMPLATE.findall(name)):
+            if found := _PER_RUN.search(" ".join(templates)):
+                warnings.warn(
+                    f"Lock name {name!r} changes with the run ({found[1]}), so it does not exclude other runs. "
+                    "If one lock per partition is what you want, filter PerRunLockNameWarning.",
+                    PerRunLockNameWarning,
+                    stacklevel=2,
+                )
+        elif not _is_late(name):
+            parse_name(name)

@@ -1,0 +1,1 @@
+"""Locks, leases and the stopping of work. Nothing in here imports Airflow."""

@@ -1,0 +1,211 @@
+"""The user's SQL on the lock's session.
+
+Callers of ``get_conn()`` expect a connection of their own, which they close. Each gets a handle instead. The
+handles share the session's one transaction, and see to it that none loses another's writes in silence.
+"""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any, Self
+
+import pymysql
+from pymysql.constants import ER
+
+from airflow_provider_mysqllock._core.wire import Wire
+from airflow_provider_mysqllock.errors import LockError
+
+
+class Transactions:
+    """The state of a session's transaction.
+
+    :param fence: raises if the session may no longer be used.
+    :param on_stream: called when a statement leaves part of its answer unread.
+    """
+
+    def __init__(self, wire: Wire, fence: Callable[[], None], on_stream: Callable[[], None]) -> None:
+        self.wire = wire
+        self.on_stream = on_stream
+        self.unit = threading.RLock()
+        """Held for a whole hook method or ``transaction()``, so that threads do not commit each other's halves."""
+        self.depth = 0
+        """How many ``transaction()`` blocks are open."""
+        self.writers: set[Handle] = set()
+        self.used = False
+        """Whether a statement has run since the last commit or rollback."""
+        self._fence = fence
+
+    def call(self, exchange: Callable[..., Any], *args: Any) -> Any:
+        self._fence()
+        try:
+            return self.wire.call(exchange, *args)
+        except pymysql.Error as error:
+            if error.args and error.args[0] == ER.LOCK_DEADLOCK:
+                self._undone("a deadlock")
+            raise
+
+    def is_open(self) -> bool:
+        if self.used and (self.wire.streaming or not self.wire.in_transaction):
+            self.call(self.wire.ping, False)  # An answer with rows did not update the status.
+            self.used = self.wire.in_transaction
+        return self.used or self.depth > 0
+
+    def commit(self) -> None:
+        if self.used:
+            self.call(self.wire.commit)
+        else:
+            self._fence()
+        self.writers.clear()
+        self.used = False
+
+    def roll_back(self, cause: str, timeout: float | None = None) -> bool:
+        """Roll back, and make the next commit of each writer fail. True if that undid a write."""
+        wrote = bool(self.writers)
+        if self.used:
+            self.wire.call(self.wire.rollback, timeout=timeout)
+        self._undone(cause)
+        self.used = False
+        return wrote
+
+    def _undone(self, cause: str) -> None:
+        for handle in self.writers:
+            handle.undone_by = cause
+        self.writers.clear()
+
+
+class Handle:
+    """A PyMySQL connection in all but this: ``close()`` leaves the session open.
+
+    :param owner: kept alive for as long as the handle is.
+    """
+
+    def __init__(self, shared: Transactions, owner: object) -> None:
+        self.undone_by: str | None = None
+        self._shared = shared
+        self._wire = shared.wire
+        self._owner = owner
+        self._autocommit = False
+        self._result: Any = None
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("connect", "_wire"):
+            raise AttributeError(name)
+        attribute = getattr(self._wire, name)
+        if name in ("select_db", "show_warnings", "set_charset", "set_character_set", "kill"):
+            return partial(self._shared.call, attribute)
+        return attribute
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def cursor(self, cursor: Any = None) -> Any:
+        cursor_class: Any = cursor or self._wire.cursorclass
+        return cursor_class(self)
+
+    def query(self, sql: str | bytes, unbuffered: bool = False) -> int:
+        if isinstance(sql, str):  # Here, where a failure is not taken for a statement cut short.
+            sql = sql.encode(self._wire.encoding, "surrogateescape")
+        with self._wire.turn:
+            if not self._shared.depth and self._wire.get_autocommit() != self._autocommit:
+                self._shared.call(self._wire.autocommit, self._autocommit)
+            return self._read(self._wire.query, sql, unbuffered)
+
+    def next_result(self, unbuffered: bool = False) -> int:
+        with self._wire.turn:
+            if self._result is not self._wire.result:  # A later statement has drained the rest.
+                self._result.has_next = False
+                return 0
+            return self._read(self._wire.next_result, unbuffered)
+
+    def _read(self, exchange: Callable[..., int], *args: Any) -> int:
+        shared = self._shared
+        shared.used = True
+        affected: int = shared.call(exchange, *args)
+        result = self._result = self._wire.result
+        if result.description is None:
+            if not self._wire.in_transaction:
+                shared.writers.clear()
+                shared.used = bool(result.has_next)
+            elif affected:
+                shared.writers.add(self)
+        elif result.unbuffered_active:
+            shared.on_stream()
+        return affected
+
+    def autocommit(self, value: bool) -> None:
+        self._autocommit = bool(value)
+
+    def get_autocommit(self) -> bool:
+        return self._autocommit
+
+    def ping(self, reconnect: bool = False) -> None:
+        """Never reconnects: a new session would not hold the lock."""
+        self._shared.call(self._wire.ping, False)
+
+    def begin(self) -> None:
+        if not self._shared.depth:
+            self.query("BEGIN")
+
+    def commit(self) -> None:
+        """Commit the session's transaction. Inside ``transaction()``, leave that to the end of the block."""
+        shared = self._shared
+        if self.undone_by:
+            cause = self.undone_by
+            self.rollback()
+            raise LockError(f"Nothing was committed: this transaction had been rolled back by {cause}.")
+        if not shared.depth:
+            shared.commit()
+
+    def rollback(self) -> None:
+        # A session that is gone has rolled back already, and an error here would hide the one being handled.
+        with suppress(pymysql.Error):
+            self._shared.roll_back("a rollback elsewhere on the same session")
+        self.undone_by = None
+
+    def close(self) -> None:
+        """Roll back what is uncommitted, unless the transaction is someone else's too."""
+        if not self._shared.depth and self._shared.writers <= {self}:
+            self.rollback()
+
+
+class PooledHandle(Handle):
+    """For SQLAlchemy, which rolls back after every read as a matter of hygiene."""
+
+    def commit(self) -> None:
+        super().commit()
+        self._shared.writers.discard(self)
+
+    def rollback(self) -> None:
+        shared = self._shared
+        if self in shared.writers or not (shared.depth or shared.writers):
+            super().rollback()
+
+
+@contextmanager
+def transaction(shared: Transactions, owner: object) -> Iterator[Any]:
+    """Yield a cursor; commit at the end of the block, or roll back. An inner block is a savepoint."""
+    with shared.unit:
+        handle = Handle(shared, owner)
+        savepoint = f"SAVEPOINT mysqllock_{shared.depth}" if shared.depth else None
+        if shared.writers and not savepoint:
+            raise LockError("A connection from get_conn() has uncommitted writes. Commit them or roll back first.")
+        handle.query(savepoint or "BEGIN")
+        shared.writers.add(handle)
+        shared.depth += 1
+        try:
+            with handle.cursor() as cursor:
+                yield cursor
+        except BaseException:
+            if not savepoint:
+                handle.rollback()
+            elif not handle.undone_by:
+                with suppress(pymysql.Error, LockError):
+                    handle.query(f"ROLLBACK TO {savepoint}")
+            raise
+        finally:
+            shared.depth -= 1
+        handle.commit()

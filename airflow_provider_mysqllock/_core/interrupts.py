@@ -1,0 +1,137 @@
+"""Raise an exception in a thread that is doing something else, but never inside our own bookkeeping."""
+
+import ctypes
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable
+from types import CodeType, FrameType
+from typing import Any, Protocol, TypeVar
+
+from airflow_provider_mysqllock.errors import LockError
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+# Ignored by default, so one that arrives after the handlers are restored does no harm.
+_KNOCK = signal.SIGURG
+
+
+class Interrupt(SystemExit):
+    """Unwinds the work. It becomes a ``LockError`` where the lock is released.
+
+    ``except Exception`` does not catch a ``SystemExit``, and asyncio lets one out of its loop at once.
+    """
+
+
+class Target(Protocol):
+    thread: int
+    force_stop: bool
+    interrupt_due: bool
+    error: LockError | None
+
+    def terminate(self) -> None: ...
+
+
+_shields: dict[CodeType, bool] = {}
+targets: list[Target] = []
+_previous: dict[int, Any] = {}
+
+
+def shielded(function: F) -> F:
+    """An interrupt waits while this function runs.
+
+    The handler looks at the stack. A flag would leave a gap between entering the function and setting it.
+    """
+    _shields[function.__code__] = True
+    return function
+
+
+def interruptible(function: F) -> F:
+    """Lift the shield of a caller, for a function that may wait a long time."""
+    _shields[function.__code__] = False
+    return function
+
+
+def _is_shielded(frame: FrameType | None) -> bool:
+    while frame and frame.f_code not in _shields:
+        frame = frame.f_back
+    return frame is not None and _shields[frame.f_code]
+
+
+def _on_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
+def register(target: Target) -> None:
+    if target not in targets:
+        targets.append(target)
+    if _on_main_thread():
+        _chain(_KNOCK, _on_knock)
+        # Airflow's handler only calls on_kill() and lets the work go on. Without a handler the process
+        # dies, and the sentinel takes over.
+        if target.force_stop and callable(signal.getsignal(signal.SIGTERM)):
+            _chain(signal.SIGTERM, _on_sigterm)
+
+
+def unregister(target: Target) -> None:
+    if target in targets:
+        targets.remove(target)
+    if _on_main_thread() and not any(other.thread == threading.get_ident() for other in targets):
+        _restore()
+
+
+def knock(target: Target) -> None:
+    """Try to deliver the target's interrupt. ``interrupt_due`` turns false once that is done."""
+    if target.thread == threading.main_thread().ident:
+        signal.pthread_kill(target.thread, _KNOCK)
+    elif not _is_shielded(sys._current_frames().get(target.thread)):
+        # Only the main thread runs signal handlers. This takes effect when the thread next runs Python.
+        target.interrupt_due = False
+        ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(target.thread), ctypes.py_object(Interrupt))
+
+
+def _chain(signum: int, handler: Callable[[int, FrameType | None], None]) -> None:
+    if signum not in _previous:
+        _previous[signum] = signal.signal(signum, handler) or signal.SIG_DFL
+
+
+def _restore() -> None:
+    while _previous:
+        signum, previous = _previous.popitem()
+        current = signal.signal(signum, previous)
+        if current is not _on_knock and current is not _on_sigterm:  # The work put in its own, and keeps it.
+            signal.signal(signum, current)
+
+
+def _deliver(frame: FrameType | None) -> bool:
+    due = [target for target in targets if target.interrupt_due and target.thread == threading.get_ident()]
+    if due and not _is_shielded(frame):
+        for target in due:
+            target.interrupt_due = False
+        raise Interrupt("The work under a MySQL lock was told to stop.")
+    return bool(due)
+
+
+@shielded
+def _on_knock(signum: int, frame: FrameType | None) -> None:
+    if not _deliver(frame) and callable(previous := _previous.get(signum)):
+        previous(signum, frame)
+
+
+@shielded
+def _on_sigterm(signum: int, frame: FrameType | None) -> None:
+    for target in targets:
+        if target.force_stop:
+            target.terminate()
+    if callable(previous := _previous.get(signum)):
+        previous(signum, frame)
+    _deliver(frame)
+
+
+def _forget_in_child() -> None:
+    targets.clear()
+    _restore()
+
+
+os.register_at_fork(after_in_child=_forget_in_child)

@@ -1,0 +1,71 @@
+"""The options that every way of locking takes, read as people type them."""
+
+import math
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import timedelta
+from decimal import Decimal
+from typing import Any, Self
+
+DEFAULT_CONN_ID = "mysql_default"
+DEFAULT_LEASE = 300
+MAX_LEASE = 86_400
+
+Seconds = float | timedelta | str
+
+
+def parse_seconds(option: str, value: object) -> float:
+    if isinstance(value, timedelta):
+        return value.total_seconds()
+    if isinstance(value, int | float | Decimal | str) and not isinstance(value, bool):
+        with suppress(ValueError, OverflowError):
+            if not math.isnan(seconds := float(value)):
+                return seconds
+    raise ValueError(f"{option} must be a number of seconds or a timedelta, not {value!r:.80}.")
+
+
+def parse_timeout(option: str, value: object) -> float:
+    """Seconds to wait: infinite for ``None`` or a negative value."""
+    seconds = -1 if value is None else parse_seconds(option, value)
+    return math.inf if seconds < 0 else seconds
+
+
+def parse_lease(value: object, option: str = "lease") -> float:
+    seconds = parse_seconds(option, value)
+    if not 1 <= seconds <= MAX_LEASE:
+        raise ValueError(f"{option} must be between 1 and {MAX_LEASE} seconds, not {value!r}.")
+    return seconds
+
+
+def parse_flag(option: str, value: object) -> bool:
+    text = str(value).strip().lower()
+    if text not in ("true", "1", "yes", "on", "false", "0", "no", "off"):
+        raise ValueError(f"{option} must be true or false, not {value!r:.80}.")
+    return text in ("true", "1", "yes", "on")
+
+
+def parse_conn_id(value: object) -> str:
+    if not isinstance(value, str) or not value.strip():
+        raise ValueError(f"mysql_conn_id must be the id of an Airflow connection, not {value!r:.80}.")
+    return value.strip()
+
+
+@dataclass(frozen=True)
+class LockOptions:
+    """How a task waits for its lock and keeps it. The name and the connection are templates, kept apart."""
+
+    timeout: float
+    skip_when_busy: bool
+    lease: float | None
+    """``None``: the configured lease."""
+
+    @classmethod
+    def parse(cls, *, lock_timeout: Any = 0, on_busy: Any = "skip", lease: Any = None) -> Self:
+        action = str(on_busy).strip().lower()
+        if action not in ("skip", "fail"):
+            raise ValueError(f"on_busy must be 'skip' or 'fail', not {on_busy!r:.80}.")
+        return cls(
+            timeout=parse_timeout("lock_timeout", lock_timeout),
+            skip_when_busy=action == "skip",
+            lease=None if lease is None else parse_lease(lease),
+        )

@@ -1,0 +1,227 @@
+"""One MySQL session that threads take turns on, and the meaning of GET_LOCK's and RELEASE_LOCK's answers.
+
+This is the only module that reaches into PyMySQL's private parts.
+"""
+
+import math
+import os
+import socket
+import struct
+import threading
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any, TypeVar
+
+import pymysql
+from pymysql.constants import CLIENT, COMMAND, SERVER_STATUS
+from pymysql.protocol import MysqlPacket
+
+from airflow_provider_mysqllock._core import forks
+from airflow_provider_mysqllock._core.endpoint import Endpoint
+from airflow_provider_mysqllock._core.names import LockName
+from airflow_provider_mysqllock.errors import LockError, LockLostError
+
+T = TypeVar("T")
+
+_STATEMENT_TIMED_OUT = 3024
+# Unlike a ping, neither of these resets ROW_COUNT(). The second closes a prepared statement that does not
+# exist, which the server does not answer.
+_HEARTBEAT = struct.pack("<iB", 1, COMMAND.COM_STATISTICS)
+_UNANSWERED_HEARTBEAT = struct.pack("<iBI", 5, COMMAND.COM_STMT_CLOSE, 0)
+
+
+def taken(answer: int | None, name: LockName) -> bool:
+    """Read GET_LOCK's answer: 1 is ours, 0 is busy, and NULL is an error, never busy."""
+    if answer is None:
+        raise LockError(
+            f"GET_LOCK gave NULL for lock {name}: the wait was killed or the server failed. "
+            "Nothing ran; see the server's log.",
+            name.text,
+        )
+    return answer == 1
+
+
+class Wire(pymysql.connections.Connection):
+    """A connection that never reconnects, and whose session lasts until :meth:`hang_up`.
+
+    :param patience: how long our own statements wait for an answer.
+    :param labels: connection attributes, which tell other sessions who this is.
+    """
+
+    _sock: socket.socket | None
+    _result: Any
+    _connect_attrs: dict[str, str]
+    _read_timeout: float | None
+    _write_timeout: float | None
+    server_capabilities: int
+    server_status: int
+    server_version: str
+
+    def __init__(self, endpoint: Endpoint, *, patience: float, labels: Mapping[str, str] = {}, **args: Any) -> None:
+        self.turn = threading.RLock()
+        self.fault: str | None = None
+        """Why nothing more can be sent."""
+        self.in_statement = False
+        self._patience = patience
+        self._tls_required = endpoint.tls_required
+        # The handshake has no timeout of its own, and a silent server would hang it.
+        timeout = endpoint.driver_args["connect_timeout"]
+        super().__init__(
+            **{**endpoint.driver_args, **args},
+            client_flag=CLIENT.MULTI_STATEMENTS,  # As mysqlclient does.
+            read_timeout=timeout,
+            write_timeout=timeout,
+            program_name="mysqllock",
+            defer_connect=True,
+        )
+        self._connect_attrs.update(labels)
+        try:
+            self.connect()
+        except pymysql.Error as error:
+            raise LockError(f"Cannot connect to MySQL with connection {endpoint.conn_id!r}: {error}") from None
+        assert self._sock
+        self._read_timeout = self._write_timeout = None
+        self.mariadb = "mariadb" in self.server_version.lower()
+        self.encrypted = bool(self.ssl)
+        # PyMySQL closes its socket when a read is interrupted. That would free the lock while the work is
+        # still unwinding, so this copy keeps the session open.
+        self.socket = socket.socket(fileno=os.dup(self._sock.fileno()))
+        forks.on_fork(self, Wire._disown)
+
+    def _request_authentication(self) -> None:
+        if self.ssl and not self.server_capabilities & CLIENT.SSL:
+            # PyMySQL would carry on in plain text, whatever was asked for.
+            if self._tls_required:
+                raise pymysql.OperationalError(2026, "TLS is required, and the server does not offer it")
+            self.ssl = False
+            self.client_flag &= ~CLIENT.SSL
+        super()._request_authentication()  # type: ignore[misc]
+
+    def _read_packet(self, packet_type: type[MysqlPacket] = MysqlPacket) -> MysqlPacket:
+        with self.turn:  # A streaming cursor reads its rows outside call().
+            return super()._read_packet(packet_type)  # type: ignore[no-untyped-call,no-any-return]
+
+    @property
+    def result(self) -> Any:
+        return self._result
+
+    @property
+    def streaming(self) -> bool:
+        """Whether part of an answer is still unread."""
+        result = self._result
+        return result is not None and bool(result.unbuffered_active or result.has_next)
+
+    @property
+    def in_transaction(self) -> bool:
+        """As of the last answer that had no rows: PyMySQL keeps no other's status."""
+        return bool(self.server_status & SERVER_STATUS.SERVER_STATUS_IN_TRANS)
+
+    def call(self, exchange: Callable[..., T], *args: Any, timeout: float | None = None) -> T:
+        """Run one request and its answer, in turn. If that is cut short, the wire is not used again."""
+        with self.turn:
+            if self.fault or not self.open:
+                raise pymysql.OperationalError(2006, f"The MySQL session {self.fault or 'has ended'}")
+            self._read_timeout = self._write_timeout = timeout
+            self.in_statement = True
+            try:
+                answer = exchange(*args)
+            except pymysql.Error as error:
+                if self.open:
+                    self.in_statement = False
+                else:
+                    silent = isinstance(error.__context__, TimeoutError)
+                    self.fault = self.fault or ("stopped answering" if silent else "was closed")
+                raise
+            except BaseException:
+                self.fault = self.fault or "was interrupted in the middle of a statement"
+                raise
+            self.in_statement = False
+            return answer
+
+    def rows(self, sql: str, timeout: float | None = None) -> tuple[tuple[Any, ...], ...]:
+        """Run a statement of our own. Rows are tuples, whatever cursor class the user chose."""
+        with self.turn:
+            self.call(self.query, sql, timeout=timeout or self._patience)
+            return self._result.rows or ()
+
+    def select(self, columns: str, timeout: float | None = None) -> tuple[Any, ...]:
+        # Without LIMIT, sql_select_limit=0 would give no row and take no lock.
+        return self.rows(f"SELECT {columns} LIMIT 1", timeout)[0]
+
+    def get_lock(self, name: LockName, seconds: float) -> bool:
+        """Take a lock that this session does not hold, waiting up to a finite number of seconds."""
+        if seconds <= 0:
+            return taken(self.select(f"GET_LOCK({name.sql},0) a")[0], name)
+        # Each form overrides a server-wide limit on statement time, for this statement only.
+        if self.mariadb:
+            sql = f"SET STATEMENT max_statement_time=0 FOR SELECT GET_LOCK({name.sql},{seconds:.6f}) a"
+        else:  # MySQL rounds the timeout to whole seconds, so the hint is what ends the wait.
+            limit = f"/*+ MAX_EXECUTION_TIME({math.ceil(seconds * 1000)}) */"
+            sql = f"SELECT {limit} GET_LOCK({name.sql},{math.ceil(seconds)}) a"
+        try:
+            return taken(self.rows(f"{sql} LIMIT 1", seconds + self._patience)[0][0], name)
+        except pymysql.OperationalError as error:
+            if error.args[0] != _STATEMENT_TIMED_OUT:
+                raise
+            # A statement that fails just after the grant keeps the lock.
+            return bool(self.select(f"IS_USED_LOCK({name.sql})=CONNECTION_ID() a")[0])
+
+    def release_lock(self, name: LockName, lock_sql: str | None = None) -> None:
+        """Release the name, or one of its companions. RELEASE_LOCK gives 1 (ours), 0 (another's) or NULL (free)."""
+        (answer,) = self.select(f"RELEASE_LOCK({lock_sql or name.sql}) a")
+        if answer != 1:
+            state = "free" if answer is None else "held by another session"
+            raise LockLostError(f"at its release, lock {name} was {state}", name.text)
+
+    def heartbeat(self, timeout: float) -> None:
+        """Restart the server's idle clock without touching the last result or the transaction."""
+        self.call(self._heartbeat, timeout=timeout)
+        self._read_timeout = self._write_timeout = None
+
+    def _heartbeat(self) -> None:
+        wire: Any = self
+        if self.streaming:
+            # The server may have sent its last row long ago and be idle, while the reader is far behind.
+            wire._write_bytes(_UNANSWERED_HEARTBEAT)
+        else:
+            wire._write_bytes(_HEARTBEAT)
+            wire._next_seq_id = 1
+            wire._read_packet()
+
+    def sever(self, fault: str) -> None:
+        """Stop using the wire and wake a thread that reads it. The server is not told."""
+        self.fault = self.fault or fault
+        with suppress(OSError):
+            self.socket.shutdown(socket.SHUT_RD)
+
+    def hang_up(self) -> None:
+        """End the session, even if another process has a copy of its socket."""
+        if self.turn.acquire(blocking=False):
+            try:
+                if not self.fault and self.open:
+                    self._write_timeout = 1
+                    self.close()
+            finally:
+                self.turn.release()
+        self.fault = self.fault or "was closed"
+        with suppress(OSError):
+            self.socket.shutdown(socket.SHUT_RDWR)
+        with self.turn:
+            self._drop_socket()
+
+    def _drop_socket(self) -> None:
+        if self._result is not None:  # Or a streaming cursor would go on reading when it is collected.
+            self._result.unbuffered_active = self._result.has_next = False
+        self._force_close()  # type: ignore[attr-defined]
+        self.socket.close()
+
+    def _disown(self) -> None:
+        """In a forked child: let go of the session without a word to the server."""
+        self.turn = threading.RLock()
+        self.fault = "belongs to the parent process"
+        if self._sock:
+            # Closing PyMySQL's reader could wait for ever on a lock that another thread held at the fork.
+            forks.blank(self._sock.fileno())
+        if self._result is not None:
+            self._result.unbuffered_active = self._result.has_next = False
+        self.socket.close()

@@ -1,0 +1,230 @@
+"""One persistent MySQL session, and the named locks that it holds."""
+
+import sys
+import threading
+import weakref
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import TYPE_CHECKING, Any, Self
+
+from airflow.providers.mysql.hooks.mysql import MySqlHook
+from airflow.sdk import conf
+from airflow.sdk.exceptions import AirflowSkipException, DownstreamTasksSkipped
+
+from airflow_provider_mysqllock import _airflow
+from airflow_provider_mysqllock._core import handles, inspection, options
+from airflow_provider_mysqllock._core.endpoint import Endpoint, normalise_extra
+from airflow_provider_mysqllock._core.inspection import Holder, TaskIdentity
+from airflow_provider_mysqllock._core.interrupts import Interrupt, shielded
+from airflow_provider_mysqllock._core.locker import Locker
+from airflow_provider_mysqllock._core.names import LockName, Names, parse_name, parse_names
+from airflow_provider_mysqllock._core.options import Seconds
+from airflow_provider_mysqllock._core.session import Session, Settings
+from airflow_provider_mysqllock.errors import LockBusyError, LockError
+
+if TYPE_CHECKING:
+    from sqlalchemy.engine import Engine
+
+__all__ = ["HeldLock", "Holder", "MySqlLockHook", "get_current_lock"]
+
+_held: list["HeldLock"] = []
+
+
+class MySqlLockHook(MySqlHook):
+    """A ``MySqlHook`` whose locks and SQL all use one session, which lasts until the hook is closed.
+
+    .. code-block:: python
+
+        with MySqlLockHook("billing") as hook, hook.lock("billing.refresh", timeout=3):
+            hook.run("UPDATE ...")
+
+    If a lock is lost, the thread that took it is interrupted and gets ``LockLostError`` at the release.
+
+    :param mysql_conn_id: an ordinary MySQL connection. It needs no schema and no grant.
+    :param lease: how long a vanished holder keeps its locks. Default: ``[mysqllock] lease``.
+    :param force_stop: whether processes may be killed to stop the work, this one too. Default: only in a
+        worker's task process.
+    """
+
+    def __init__(
+        self,
+        mysql_conn_id: str = options.DEFAULT_CONN_ID,
+        *,
+        lease: Seconds | None = None,
+        force_stop: bool | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(mysql_conn_id=options.parse_conn_id(mysql_conn_id), **kwargs)
+        self.lease = configured_lease() if lease is None else options.parse_lease(lease)
+        self.force_stop = (
+            _airflow.in_task_process() if force_stop is None else options.parse_flag("force_stop", force_stop)
+        )
+        self._locker = Locker(self.lease, self.force_stop)
+        weakref.finalize(self, self._locker.abandon)
+
+    def __enter__(self) -> Self:
+        self._locker.forget_ended_session()
+        return self
+
+    @shielded
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._locker.close(_failure(error))
+
+    @shielded
+    def close(self) -> None:
+        """Release what is still held and end the session. Raises ``LockLostError`` if a lock was lost."""
+        self._locker.close(_interrupt_in_flight())
+
+    def lock(self, name: Names, timeout: Seconds | None = 0) -> "HeldLock":
+        """Hold a name, or all of a list of names, for a ``with`` block.
+
+        :param timeout: how long to wait. ``None`` or negative: no limit.
+        :raises LockBusyError: someone else still holds it when the timeout ends.
+        :raises LockError: the server gave NULL or an error. Nothing is held.
+        :raises LockLostError: at the end of the block, if the lock did not hold throughout.
+        """
+        return HeldLock(self, parse_names(name), options.parse_timeout("timeout", timeout))
+
+    @shielded
+    def acquire(self, name: Names, timeout: Seconds | None = 0) -> bool:
+        """Like :meth:`lock`, but gives False when busy. Call :meth:`release` in a ``finally``, once for each True."""
+        try:
+            self._locker.acquire(self._settings, parse_names(name), options.parse_timeout("timeout", timeout))
+        except LockBusyError:
+            return False
+        return True
+
+    @shielded
+    def release(self, name: Names) -> None:
+        """Release a lock, after rolling back what is uncommitted.
+
+        :raises LockLostError: the lock did not hold throughout.
+        """
+        self._locker.release(parse_names(name), _interrupt_in_flight())
+
+    def holder(self, name: str) -> Holder | None:
+        """Who has the lock, or ``None`` if it is free."""
+        holder_sql = inspection.holder_id_sql(parse_name(name))
+        marker = self._session().open_marker()
+        (holder_id,) = marker.select(f"{holder_sql} a")
+        return None if holder_id is None else inspection.describe_holder(marker, holder_id)
+
+    def transaction(self) -> AbstractContextManager[Any]:
+        """Yield a cursor, and commit at the end of the block or roll back on an error.
+
+        The hook's other methods join the transaction instead of committing. An inner block is a savepoint.
+        """
+        return handles.transaction(self._session().transactions, self)
+
+    def get_conn(self) -> Any:
+        """The session, as a DB-API connection. Closing it rolls back what is uncommitted and keeps the session."""
+        return handles.Handle(self._session().transactions, self)
+
+    def get_sqlalchemy_engine(self, engine_kwargs: dict[str, Any] | None = None) -> "Engine":
+        """An engine whose connections are all the session."""
+        from sqlalchemy import NullPool, create_engine
+        from sqlalchemy.engine import URL
+
+        return create_engine(
+            URL.create("mysql+pymysql"),
+            creator=lambda: handles.PooledHandle(self._session().transactions, self),
+            **{**(engine_kwargs or {}), "poolclass": NullPool},
+        )
+
+    @contextmanager
+    def _create_autocommit_connection(self, autocommit: bool = False) -> Iterator[Any]:
+        shared = self._session().transactions
+        with shared.unit, super()._create_autocommit_connection(autocommit) as handle:
+            try:
+                yield handle
+            except BaseException:
+                # Or the next commit on the session would take half of this call's statements with it.
+                if handle in shared.writers and not shared.depth:
+                    handle.rollback()
+                raise
+
+    def _session(self) -> Session:
+        return self._locker.session(self._settings)
+
+    def _settings(self) -> Settings:
+        task = run = None
+        if context := _airflow.current_context():
+            ti = context["ti"]
+            index = -1 if ti.map_index is None else ti.map_index
+            task = TaskIdentity(ti.dag_id, ti.task_id, ti.run_id, index, ti.try_number)
+            run = _airflow.run_key(context)
+        main_args = {"local_infile": self.local_infile, "init_command": self.init_command}
+        return Settings(self._endpoint(), self.lease, self.force_stop, task, run, main_args)
+
+    def _endpoint(self) -> Endpoint:
+        connection = self.connection
+        extra = connection.extra_dejson
+        if not extra and (connection.extra or "").strip() not in ("", "{}", "null"):
+            # Airflow logs the parse error and gives no extras, which would drop a demand for TLS.
+            raise ValueError(f"Connection {self.get_conn_id()!r}: its extras are not valid JSON.")
+        password, port = connection.password, connection.port
+        if options.parse_flag("iam", normalise_extra(extra).get("iam", False)):
+            password, port = self.get_iam_token(connection)
+        return Endpoint.parse(
+            self.get_conn_id(),
+            host=connection.host,
+            port=port,
+            login=connection.login,
+            password=password,
+            schema=self.schema or connection.schema,
+            extra=extra,
+        )
+
+
+class HeldLock:
+    """What ``with hook.lock(...)`` and :func:`get_current_lock` give."""
+
+    def __init__(
+        self, hook: MySqlLockHook, names: tuple[LockName, ...], timeout: float, *, whole_task: bool = False
+    ) -> None:
+        self.hook = hook
+        """The hook whose session holds the lock."""
+        self._names = names
+        self._timeout = timeout
+        self._whole_task = whole_task
+        self._thread = 0
+
+    @property
+    def names(self) -> list[str]:
+        return sorted(name.text for name in self._names)
+
+    @shielded
+    def __enter__(self) -> Self:
+        self.hook._locker.acquire(self.hook._settings, self._names, self._timeout, outwait_run=self._whole_task)
+        self._thread = threading.get_ident()
+        _held.append(self)
+        return self
+
+    @shielded
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        _held.remove(self)
+        self.hook._locker.release(self._names, _failure(error), sweep=self._whole_task)
+
+
+def get_current_lock() -> HeldLock:
+    """The innermost lock that this thread holds in a ``with`` block, or else the lock of the running task."""
+    for lock in _held[::-1]:
+        if lock._thread == threading.get_ident() or lock._whole_task:
+            return lock
+    raise LockError("No MySQL lock is held here. Call get_current_lock() in a locked task or a hook.lock() block.")
+
+
+def configured_lease() -> float:
+    value = conf.get("mysqllock", "lease", fallback=str(options.DEFAULT_LEASE))
+    return options.parse_lease(value, "[mysqllock] lease")
+
+
+def _failure(error: BaseException | None) -> BaseException | None:
+    """Some exceptions are a way to end well. A lost lock must not be allowed to hide behind one."""
+    exits_well = type(error) is SystemExit and not error.code
+    return None if exits_well or isinstance(error, AirflowSkipException | DownstreamTasksSkipped) else error
+
+
+def _interrupt_in_flight() -> BaseException | None:
+    error = sys.exception()
+    return error if isinstance(error, Interrupt) else None

@@ -1,0 +1,5 @@
+"""Links that a locked task shows in the UI."""
+
+from airflow.sdk import BaseOperatorLink
+
+LOCK_LINKS: tuple[BaseOperatorLink, ...] = ()
