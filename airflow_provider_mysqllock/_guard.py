@@ -6,7 +6,7 @@ from typing import TypeVar
 from airflow.sdk import BaseOperator, Context
 from airflow.sdk.exceptions import AirflowSkipException
 
-from airflow_provider_mysqllock._core.names import parse_names
+from airflow_provider_mysqllock._core.names import LockName, parse_names
 from airflow_provider_mysqllock._core.options import LockOptions
 from airflow_provider_mysqllock._report import Report
 from airflow_provider_mysqllock.errors import LockBusyError
@@ -23,8 +23,12 @@ def run_locked(
     name: object,
     conn_id: str,
     options: LockOptions,
+    member_of: LockName | None = None,
 ) -> T:
-    """1: do the work. 0: skip or fail. NULL or an error: fail, which is the ``LockError`` going by."""
+    """1: do the work. 0: skip or fail. NULL or an error: fail, which is the ``LockError`` going by.
+
+    :param member_of: work as a member of the group whose holder has this token (see ``Locker.acquire``).
+    """
     names = parse_names(name)
     # A later try may find its own earlier one holding the lock, and skipping would turn half-done work green.
     is_retry = context["ti"].try_number > 1
@@ -34,7 +38,7 @@ def run_locked(
         timeout = max(options.timeout, hook.lease) if is_retry else options.timeout
         report = Report(context, hook, names)
         try:
-            with report, HeldLock(hook, names, timeout, whole_task=True):
+            with report, HeldLock(hook, names, timeout, whole_task=True, member_of=member_of):
                 acquired = True
                 report.acquired()
                 return work()

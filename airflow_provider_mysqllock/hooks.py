@@ -180,13 +180,20 @@ class HeldLock:
     """What ``with hook.lock(...)`` and :func:`get_current_lock` give."""
 
     def __init__(
-        self, hook: MySqlLockHook, names: tuple[LockName, ...], timeout: float, *, whole_task: bool = False
+        self,
+        hook: MySqlLockHook,
+        names: tuple[LockName, ...],
+        timeout: float,
+        *,
+        whole_task: bool = False,
+        member_of: LockName | None = None,
     ) -> None:
         self.hook = hook
         """The hook whose session holds the lock."""
         self._names = names
         self._timeout = timeout
         self._whole_task = whole_task
+        self._member_of = member_of
         self._thread = 0
 
     @property
@@ -195,7 +202,9 @@ class HeldLock:
 
     @shielded
     def __enter__(self) -> Self:
-        self.hook._locker.acquire(self.hook._settings, self._names, self._timeout, outwait_run=self._whole_task)
+        self.hook._locker.acquire(
+            self.hook._settings, self._names, self._timeout, outwait_run=self._whole_task, member_of=self._member_of
+        )
         self._thread = threading.get_ident()
         _held.append(self)
         return self

@@ -60,10 +60,13 @@ class Locker:
         timeout: float,
         *,
         outwait_run: bool = False,
+        member_of: LockName | None = None,
     ) -> None:
         """Take all of the names or none.
 
         :param outwait_run: keep waiting, past the timeout, while the holder belongs to the same DAG run.
+        :param member_of: work under the names without taking them, for as long as one session holds both them and
+            this token. Raises ``HolderGoneError`` if none does.
         """
         wait = Wait(timeout, outwait_run)
         work = self._claim_work()
@@ -71,7 +74,7 @@ class Locker:
         taken: list[LockName] = []
         try:
             interrupts.register(work)
-            session = self._take(settings, new, wait, taken)
+            session = self._take(settings, new, wait, taken, member_of)
             if not self.counts:
                 work.begin(session.sentinel, wait.attempted_at + KILL * self._lease)
             session.fence()
@@ -110,7 +113,12 @@ class Locker:
 
     @interruptible
     def _take(
-        self, settings: Callable[[], Settings], names: list[LockName], wait: Wait, taken: list[LockName]
+        self,
+        settings: Callable[[], Settings],
+        names: list[LockName],
+        wait: Wait,
+        taken: list[LockName],
+        member_of: LockName | None,
     ) -> Session:
         session = self.session(settings, reopen=True)
         session.work = self._work
@@ -123,10 +131,11 @@ class Locker:
         session.open_marker()
         session.post_sentinel()
         for name in names:
-            wait.until(session, name, partial(session.main.get_lock, name))
+            take = _polled(session.join, name, member_of) if member_of else partial(session.main.get_lock, name)
+            wait.until(session, name, take)
             taken.append(name)
-        for name in names:
-            wait.until(session, name, partial(_poll_marker, session, name))
+        for name in () if member_of else names:
+            wait.until(session, name, _polled(session.take_marker, name))
         return session
 
     def _give_back(self, work: Work, taken: list[LockName], *, orderly: bool) -> None:
@@ -263,8 +272,12 @@ def _linger(session: Session, work: Work, threads: list[threading.Thread]) -> No
     threading.Thread(target=close_after_threads, name=f"{THREAD_PREFIX}linger", daemon=True).start()
 
 
-def _poll_marker(session: Session, name: LockName, seconds: float) -> bool:
-    # Polled, because the heartbeat needs the marker's session too. A holder that ends in order leaves no marker.
-    if seconds > 0:
-        time.sleep(min(seconds, _MARKER_POLL))
-    return session.take_marker(name)
+def _polled(take: Callable[..., bool], *args: LockName) -> Callable[[float], bool]:
+    """Markers are polled, because the heartbeat needs their session too. A holder that ends in order leaves none."""
+
+    def attempt(seconds: float) -> bool:
+        if seconds > 0:
+            time.sleep(min(seconds, _MARKER_POLL))
+        return take(*args)
+
+    return attempt
