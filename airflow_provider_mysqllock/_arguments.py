@@ -1,14 +1,13 @@
 """What can be said about a task's lock arguments at parse time."""
 
+import os
 import re
 import warnings
 from collections.abc import Mapping
-from typing import Any
-
-from airflow.sdk import XComArg
+from typing import Any, TypedDict
 
 from airflow_provider_mysqllock._core.names import MAX_NAMES, parse_name, parse_names
-from airflow_provider_mysqllock._core.options import LockOptions, parse_conn_id
+from airflow_provider_mysqllock._core.options import LockOptions, Seconds, parse_conn_id
 from airflow_provider_mysqllock.errors import PerRunLockNameWarning
 
 _TEMPLATE = re.compile(r"\{[{%].*?[}%]\}", re.DOTALL)
@@ -18,20 +17,32 @@ _PER_RUN = re.compile(
 )
 
 
+class LockArguments(TypedDict, total=False):
+    """The options besides ``lock_name``. ``MySqlLockMixin`` describes them."""
+
+    lock_timeout: Seconds | None
+    on_busy: str
+    mysql_conn_id: Any
+    lease: Seconds | None
+    deferrable: bool | None
+
+
+OPTIONS = frozenset(LockArguments.__annotations__)
+_FIXED = OPTIONS - {"mysql_conn_id"}
+
+
 def check_arguments(arguments: Mapping[str, Any]) -> LockOptions:
     """Check the lock arguments among an operator's. Those that are absent or not yet known pass."""
     if "lock_name" in arguments:
         _check_names(arguments["lock_name"])
     if "mysql_conn_id" in arguments and not _is_late(arguments["mysql_conn_id"]):
         parse_conn_id(arguments["mysql_conn_id"])
-    return LockOptions.parse(
-        **{key: arguments[key] for key in ("lock_timeout", "on_busy", "lease") if key in arguments}
-    )
+    return LockOptions.parse(**{key: arguments[key] for key in _FIXED if key in arguments})
 
 
 def _is_late(value: object) -> bool:
     """An XComArg, a DAG parameter or an argument of a mapped task group: known only when the task runs."""
-    return isinstance(value, XComArg) or hasattr(value, "resolve")
+    return hasattr(value, "resolve") and not isinstance(value, os.PathLike)
 
 
 def _check_names(value: object) -> None:

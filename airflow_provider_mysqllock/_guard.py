@@ -1,13 +1,21 @@
 """Run a task's work under its lock, and turn the server's answer into the task's outcome."""
 
 from collections.abc import Callable
-from typing import TypeVar
+from contextlib import nullcontext
+from functools import partial
+from typing import Any, Self, TypeVar
 
-from airflow.sdk import BaseOperator, Context
+from airflow.providers.mysql.hooks.mysql import MySqlHook
+from airflow.sdk import BaseOperator, Context, conf
 from airflow.sdk.exceptions import AirflowSkipException
 
+from airflow_provider_mysqllock._airflow import wrapping
+from airflow_provider_mysqllock._core.interrupts import shielded
 from airflow_provider_mysqllock._core.names import LockName, parse_names
-from airflow_provider_mysqllock._core.options import LockOptions
+from airflow_provider_mysqllock._core.options import LockOptions, parse_conn_id
+from airflow_provider_mysqllock._deferral import DeferredWait
+from airflow_provider_mysqllock._membership import own_names
+from airflow_provider_mysqllock._refusals import kill_once
 from airflow_provider_mysqllock._report import Report
 from airflow_provider_mysqllock.errors import LockBusyError
 from airflow_provider_mysqllock.hooks import HeldLock, MySqlLockHook
@@ -25,27 +33,48 @@ def run_locked(
     options: LockOptions,
     member_of: LockName | None = None,
 ) -> T:
-    """1: do the work. 0: skip or fail. NULL or an error: fail, which is the ``LockError`` going by.
+    """1: do the work. 0: defer, skip or fail. NULL or an error: fail, which is the ``LockError`` going by.
 
     :param member_of: work as a member of the group whose holder has this token (see ``Locker.acquire``).
     """
     names = parse_names(name)
     # A later try may find its own earlier one holding the lock, and skipping would turn half-done work green.
     is_retry = context["ti"].try_number > 1
-    acquired = False
-    with MySqlLockHook(conn_id, lease=options.lease) as hook:
-        hook._locker.on_kill = lambda: _kill_once(task)
+    sql_settings = _sql_settings(task, parse_conn_id(conn_id))
+    with MySqlLockHook(conn_id, lease=options.lease, **(sql_settings or {})) as hook:
+        hook._locker.on_kill = partial(kill_once, task)
         timeout = max(options.timeout, hook.lease) if is_retry else options.timeout
+        wait = None
+        if member_of is None:
+            names = own_names(names, hook)
+            resumed_with = getattr(task, "_lock_wait", None)
+            if resumed_with or _is_deferrable(options):
+                wait = DeferredWait(context, hook, names, timeout, resumed_with)
+        lock = (_OneAttempt if wait else HeldLock)(
+            hook, names, 0 if wait else timeout, whole_task=True, member_of=member_of
+        )
         report = Report(context, hook, names)
+        acquired = False
         try:
-            with report, HeldLock(hook, names, timeout, whole_task=True, member_of=member_of):
+            with report, lock, wrapping.lend_sql_hook(task, hook) if sql_settings else nullcontext():
                 acquired = True
                 report.acquired()
-                return work()
+                if wait:
+                    wait.acquired()
+                try:
+                    return work()
+                except tuple(wrapping.LEAVING) as error:
+                    # A group's member may leave. That is no failure, and must not set off on_kill.
+                    leaving = error
         except LockBusyError as error:
             if acquired:  # The work's own, about some other lock.
                 raise
             busy = error
+        else:
+            raise leaving
+        if wait and wait.goes_on(busy):
+            report.deferred(busy)
+            wait.defer()
     if is_retry:
         raise LockBusyError(f"{busy}; a retry never skips, so it fails after waiting {timeout:g} s.", busy.lock_name)
     advice = "Raise lock_timeout to wait longer." if timeout else "Set lock_timeout to wait."
@@ -55,8 +84,29 @@ def run_locked(
     raise AirflowSkipException(f"{busy}; skipping. {advice}")
 
 
-def _kill_once(task: BaseOperator) -> None:
-    """After a timeout Airflow calls ``on_kill`` itself, but only once the lock is gone. Few bear a second call."""
-    on_kill = task.on_kill
-    task.on_kill = lambda: None  # type: ignore[method-assign]
-    on_kill()
+class _OneAttempt(HeldLock):
+    """Does not wait even for a holder from its own run: the triggerer will."""
+
+    @shielded
+    def __enter__(self) -> Self:
+        with wrapping.shadowed(self, _whole_task=False):
+            return super().__enter__()
+
+
+def _is_deferrable(options: LockOptions) -> bool:
+    if options.deferrable is None:
+        return conf.getboolean("operators", "default_deferrable", fallback=False)
+    return options.deferrable
+
+
+def _sql_settings(task: Any, conn_id: str) -> dict[str, Any] | None:
+    """For a SQL operator on the lock's connection: what its own hook would have set up the session with."""
+    if str(wrapping.sql_conn_id(task)).strip().casefold() != conn_id.casefold():
+        return None
+    own = task.get_db_hook()
+    if not isinstance(own, MySqlHook):
+        return None
+    # Airflow's environment variables ignore the letter case of an id, and some of its other backends do not.
+    if own.get_conn_id() != conn_id and own.connection.get_uri() != own.get_connection(conn_id).get_uri():
+        return None
+    return {key: getattr(own, key) for key in ("schema", "local_infile", "init_command", "log_sql")}

@@ -1,30 +1,67 @@
-"""Operators that run under a MySQL named lock."""
+"""Operators that run under a MySQL named lock, and ``locked``, which makes any operator do so."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar, Unpack, overload
 
 from airflow.providers.standard.operators.python import PythonOperator
-from airflow.sdk import Context
+from airflow.sdk import BaseOperator, Context, XComArg
 
-from airflow_provider_mysqllock._arguments import check_arguments
-from airflow_provider_mysqllock._core.options import DEFAULT_CONN_ID, Seconds
+from airflow_provider_mysqllock import _refusals
+from airflow_provider_mysqllock._airflow import wrapping
+from airflow_provider_mysqllock._arguments import OPTIONS, LockArguments, check_arguments
+from airflow_provider_mysqllock._core.options import DEFAULT_CONN_ID, LockOptions, Seconds
+from airflow_provider_mysqllock._wrapping import Guarded, guard_task
 
-__all__ = ["MySqlLockOperator"]
+__all__ = ["MySqlLockMixin", "MySqlLockOperator", "locked"]
+
+T = TypeVar("T")
+
+_MIXIN_FIELDS = ("lock_name", "mysql_conn_id")
+_LOCKED_FIELDS = ("mysql_lock_name", "mysql_lock_conn_id")  # An operator may have a mysql_conn_id of its own.
+_NO_TASK: Any = object()
 
 
-class MySqlLockOperator(PythonOperator):
-    """Call a Python callable while holding a MySQL named lock. It takes all that ``PythonOperator`` does.
+@dataclass(frozen=True)
+class _TakeLock:
+    """The guard of a locked task. ``fields`` are the task's attributes with the name and the connection id."""
+
+    options: LockOptions
+    fields: tuple[str, str]
+
+    def __call__(self, task: Any, context: Context, work: Callable[[], T]) -> T:
+        # Here, so that parsing a DAG loads no driver.
+        from airflow_provider_mysqllock._guard import run_locked
+
+        name, conn_id = (getattr(task, field) for field in self.fields)
+        return run_locked(task, context, work, name=name, conn_id=conn_id, options=self.options)
+
+
+class MySqlLockMixin(Guarded, BaseOperator, mixin=True):
+    """Makes an operator class run under a MySQL named lock: ``class Export(MySqlLockMixin, BashOperator)``.
 
     :param lock_name: a name or a list of names. Templated.
     :param lock_timeout: how long to wait for the lock. ``None`` or negative: no limit.
     :param on_busy: ``"skip"`` or ``"fail"``, when the lock is still busy after that.
     :param mysql_conn_id: an ordinary MySQL connection. Templated.
     :param lease: how long a vanished holder keeps the lock. Default: ``[mysqllock] lease``.
+    :param deferrable: wait in the triggerer instead of on a worker. Default: ``[operators] default_deferrable``.
     """
 
-    # Last, so that a name can use the rendered arguments: "customer.{{ task.op_kwargs.customer }}".
-    template_fields: Sequence[str] = (*PythonOperator.template_fields, "lock_name", "mysql_conn_id")
+    _name_fields = _MIXIN_FIELDS
+    _must_stay = True
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        for base in cls.__mro__:
+            if not issubclass(base, MySqlLockMixin) and (shared := wrapping.parameters(base) & {"lock_name", *OPTIONS}):
+                raise TypeError(
+                    f"{cls.__name__} cannot mix in MySqlLockMixin: {base.__name__} has an argument "
+                    f"{min(shared)!r} of its own. Use locked(), which keeps the two apart."
+                )
+        own = [cls.template_fields] if isinstance(cls.template_fields, str) else cls.template_fields
+        cls.template_fields = tuple(dict.fromkeys((*own, *_MIXIN_FIELDS)))
 
     def __init__(
         self,
@@ -34,23 +71,73 @@ class MySqlLockOperator(PythonOperator):
         on_busy: str = "skip",
         mysql_conn_id: str = DEFAULT_CONN_ID,
         lease: Seconds | None = None,
+        deferrable: bool | None = None,
         **kwargs: Any,
     ) -> None:
-        self._lock_options = check_arguments(locals())
+        guard = _TakeLock(check_arguments(locals()), _MIXIN_FIELDS)
         super().__init__(**kwargs)
-        self.lock_name = lock_name
-        self.mysql_conn_id = mysql_conn_id
+        vars(self).update(lock_name=lock_name, mysql_conn_id=mysql_conn_id, _guards=(*self._guards, guard))
+        _refusals.check(self)
 
     @classmethod
     def partial(cls, **kwargs: Any) -> Any:
         check_arguments(kwargs)
         return super().partial(**kwargs)
 
-    def execute(self, context: Context) -> Any:
-        # Here, so that parsing a DAG loads no driver.
-        from airflow_provider_mysqllock._guard import run_locked
 
-        work = partial(super().execute, context)
-        return run_locked(
-            self, context, work, name=self.lock_name, conn_id=self.mysql_conn_id, options=self._lock_options
+class MySqlLockOperator(MySqlLockMixin, PythonOperator):
+    """Call a Python callable while holding a MySQL named lock.
+
+    It takes the arguments of :class:`MySqlLockMixin` and all those of ``PythonOperator``.
+    """
+
+
+@overload
+def locked(task: T, /, *, lock_name: Any, **options: Unpack[LockArguments]) -> T: ...
+@overload
+def locked(*, lock_name: Any, **options: Unpack[LockArguments]) -> Callable[[T], T]: ...
+def locked(task: Any = _NO_TASK, /, *, lock_name: Any, **options: Unpack[LockArguments]) -> Any:
+    """Make a task run under a MySQL named lock. The options are those of :class:`MySqlLockMixin`.
+
+    .. code-block:: python
+
+        locked(BashOperator(task_id="export", bash_command="export.sh"), lock_name="exports")
+
+        @locked(lock_name="models")
+        @task.virtualenv(requirements=["torch"])
+        def train(): ...
+
+    :param task: an operator, a mapped operator or the result of calling a ``@task`` function, which is changed
+        in place and returned; or a ``@task`` function, of which a locked copy is returned.
+    :raises ValueError: its work would go on after ``execute``, or it has a lock already.
+    """
+    if unknown := options.keys() - OPTIONS:
+        raise TypeError(f"locked() has no option {min(unknown)!r}. It takes lock_name, {', '.join(sorted(OPTIONS))}.")
+    arguments = {"lock_name": lock_name, **options}
+    if task is _NO_TASK:
+        check_arguments(arguments)
+        return partial(_lock, arguments)
+    return _lock(arguments, task)
+
+
+def _lock(arguments: dict[str, Any], target: Any) -> Any:
+    task = getattr(target, "operator", target) if isinstance(target, XComArg) else target
+    if not isinstance(task, BaseOperator | wrapping.MappedOperator):
+        if wrapping.is_factory(task):
+            return wrapping.after_building(task, partial(_lock, arguments))
+        raise TypeError(
+            f"locked() takes an operator or a @task function, not {target!r:.80}. Write @locked above @task; "
+            "for several tasks, use MySqlLockTaskGroup."
         )
+    name_field, conn_id_field = _LOCKED_FIELDS
+    if name_field in task.template_fields or MySqlLockMixin in task.operator_class.__mro__:
+        raise ValueError(f"Task {task.task_id!r} has a lock already. For several, give lock_name a list of names.")
+    # As for the operator: or one default_args would send the two to different servers.
+    for parent in (task.task_group, task.get_dag()):
+        if parent and parent.default_args:
+            arguments = {key: parent.default_args[key] for key in OPTIONS & parent.default_args.keys()} | arguments
+    guard = _TakeLock(check_arguments(arguments), _LOCKED_FIELDS)
+    fields = {name_field: arguments["lock_name"], conn_id_field: arguments.get("mysql_conn_id", DEFAULT_CONN_ID)}
+    # Innermost, so that a member of a locked group joins the group first.
+    guard_task(task, guard, must_stay=True, innermost=True, fields=fields)
+    return target

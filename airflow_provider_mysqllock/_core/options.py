@@ -58,9 +58,11 @@ class LockOptions:
     skip_when_busy: bool
     lease: float | None
     """``None``: the configured lease."""
+    deferrable: bool | None = None
+    """``None``: as ``[operators] default_deferrable`` says."""
 
     @classmethod
-    def parse(cls, *, lock_timeout: Any = 0, on_busy: Any = "skip", lease: Any = None) -> Self:
+    def parse(cls, *, lock_timeout: Any = 0, on_busy: Any = "skip", lease: Any = None, deferrable: Any = None) -> Self:
         action = str(on_busy).strip().lower()
         if action not in ("skip", "fail"):
             raise ValueError(f"on_busy must be 'skip' or 'fail', not {on_busy!r:.80}.")
@@ -68,4 +70,5 @@ class LockOptions:
             timeout=parse_timeout("lock_timeout", lock_timeout),
             skip_when_busy=action == "skip",
             lease=None if lease is None else parse_lease(lease),
+            deferrable=None if deferrable is None else parse_flag("deferrable", deferrable),
         )

@@ -1,0 +1,69 @@
+"""A task's side of waiting in the triggerer: one deadline over all its starts."""
+
+import math
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn
+
+import pymysql
+from airflow.sdk import Context
+from airflow.sdk.exceptions import TaskDeferred
+
+from airflow_provider_mysqllock import _airflow, _waitlist
+from airflow_provider_mysqllock._core.names import LockName, describe, parse_name
+from airflow_provider_mysqllock._wrapping import RESUME
+from airflow_provider_mysqllock.errors import LockBusyError, LockError
+from airflow_provider_mysqllock.hooks import MySqlLockHook
+from airflow_provider_mysqllock.triggers import MySqlLockTrigger
+
+
+class DeferredWait:
+    """:param resumed_with: what the task was resumed with, or ``None`` at its first start."""
+
+    def __init__(
+        self,
+        context: Context,
+        hook: MySqlLockHook,
+        names: Sequence[LockName],
+        timeout: float,
+        resumed_with: Mapping[str, Any] | None,
+    ) -> None:
+        event = resumed_with["event"] if resumed_with else {}
+        if error := event.get("error"):
+            raise LockError(f"The wait for {describe(names)} failed in the triggerer. {error}", names[0].text)
+        since = resumed_with["since"] if resumed_with else time.time()
+        # The triggerer's word counts, or a worker whose clock is behind would defer again and again.
+        deadline = 0 if event.get("timed_out") else event.get("deadline") or since + timeout
+        self._waiter = _waitlist.Waiter(names, _airflow.run_key(context), since, deadline, timeout)
+        self._hook = hook
+        self._in_turn = event.get("timed_out") is False
+
+    def acquired(self) -> None:
+        if self._in_turn:
+            _waitlist.end_turn(self._hook._session().open_marker(), self._waiter.names[0])
+
+    def goes_on(self, busy: LockBusyError) -> bool:
+        """Whether to wait after finding the lock busy."""
+        if time.time() < self._waiter.deadline:
+            return True
+        try:
+            holder_id, same_run = self._hook._session().blocker(parse_name(busy.lock_name))
+        except pymysql.Error as error:
+            raise LockError(f"Could not take {describe(self._waiter.names)}: {error}", busy.lock_name) from error
+        if same_run or holder_id is None:  # One that has just gone may have been a sibling too.
+            self._waiter.outwait_sibling()
+            return True
+        return False
+
+    def defer(self) -> NoReturn:
+        waiter = self._waiter
+        limited = math.isfinite(waiter.timeout)  # JSON has no infinity.
+        trigger = MySqlLockTrigger(
+            [name.text for name in waiter.names],
+            self._hook.get_conn_id(),
+            waiter.run,
+            waiter.since,
+            waiter.deadline if limited else None,
+            waiter.timeout if limited else None,
+        )
+        raise TaskDeferred(trigger=trigger, method_name=RESUME, kwargs={"since": waiter.since})

@@ -1,0 +1,74 @@
+"""Wait for a lock in the triggerer."""
+
+import asyncio
+import math
+from collections.abc import AsyncIterator
+from typing import TYPE_CHECKING, Any
+
+from airflow.triggers.base import BaseTrigger, TriggerEvent
+from asgiref.sync import sync_to_async
+
+from airflow_provider_mysqllock._core.names import parse_names
+from airflow_provider_mysqllock._core.options import parse_timeout
+from airflow_provider_mysqllock.errors import LockError
+
+if TYPE_CHECKING:
+    from airflow_provider_mysqllock._core.endpoint import Endpoint
+
+__all__ = ["MySqlLockTrigger"]
+
+
+class MySqlLockTrigger(BaseTrigger):
+    """Fires when its task should ask for the lock again. It takes no lock for the task: ``deferrable=True`` does.
+
+    The event is ``{"error": message}``, or ``{"timed_out": bool, "deadline": ...}``.
+
+    :param lock_names: the names, all of which have to be free.
+    :param mysql_conn_id: an ordinary MySQL connection.
+    :param run_key: identifies the task's DAG run. A holder from that run puts the deadline off by ``timeout``.
+    :param since: when the task began to wait, in seconds since the epoch. The longest waiter is woken first.
+    :param deadline: when it stops waiting, likewise. ``None``: never.
+    :param timeout: the task's whole timeout in seconds. ``None``: no limit.
+    """
+
+    def __init__(
+        self,
+        lock_names: list[str],
+        mysql_conn_id: str,
+        run_key: str = "",
+        since: float = 0,
+        deadline: float | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        super().__init__()
+        self.lock_names = lock_names
+        self.mysql_conn_id = mysql_conn_id
+        self.run_key = run_key
+        self.since = since
+        self.deadline = deadline
+        self.timeout = timeout
+
+    def serialize(self) -> tuple[str, dict[str, Any]]:
+        keys = ("lock_names", "mysql_conn_id", "run_key", "since", "deadline", "timeout")
+        return f"{__name__}.MySqlLockTrigger", {key: getattr(self, key) for key in keys}
+
+    async def run(self) -> AsyncIterator[TriggerEvent]:
+        endpoint = await sync_to_async(self._endpoint)()
+        from airflow_provider_mysqllock import _waitlist
+
+        deadline = math.inf if self.deadline is None else self.deadline
+        timeout = parse_timeout("timeout", self.timeout)
+        waiter = _waitlist.Waiter(parse_names(self.lock_names), self.run_key, self.since, deadline, timeout)
+        _waitlist.join(endpoint, waiter)
+        try:
+            in_turn = await asyncio.wrap_future(waiter.woken)
+        except LockError as error:
+            yield TriggerEvent({"error": str(error)})
+        else:
+            yield TriggerEvent({"timed_out": not in_turn, "deadline": self.deadline and waiter.deadline})
+
+    def _endpoint(self) -> "Endpoint":
+        # Imported here, in a thread: it takes long enough to stall the event loop.
+        from airflow_provider_mysqllock.hooks import MySqlLockHook
+
+        return MySqlLockHook(self.mysql_conn_id, force_stop=False)._endpoint()
