@@ -1,19 +1,28 @@
-"""Tell people what became of a task's lock."""
+"""Tell people what became of a task's lock: in its log, the metrics, the run's note and the Locks page."""
 
 import logging
-import re
-from collections.abc import Sequence
+import os
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, replace
+from datetime import timedelta
 
+import pymysql
 from airflow.sdk import Context
+from airflow.sdk.observability.stats import Stats
 
 from airflow_provider_mysqllock import _airflow
-from airflow_provider_mysqllock._core.names import LockName, describe
-from airflow_provider_mysqllock.errors import LockBusyError
+from airflow_provider_mysqllock._airflow import records
+from airflow_provider_mysqllock._core import inspection
+from airflow_provider_mysqllock._core.names import LockName, describe, run_tag_prefix
+from airflow_provider_mysqllock._core.record import XCOM_KEY, Record, State
+from airflow_provider_mysqllock._publisher import Publisher
+from airflow_provider_mysqllock.errors import LockBusyError, LockLostError
 from airflow_provider_mysqllock.hooks import MySqlLockHook
+from airflow_provider_mysqllock.links import MySqlLockLink
 
 log = logging.getLogger(__name__)
-
-_NOTE_LENGTH = 1000  # The column's width.
 
 
 class Report:
@@ -23,36 +32,103 @@ class Report:
         self._context = context
         self._hook = hook
         self._names = names
+        self._pid = os.getpid()
+        self._asked_at = context["ti"].start_date.timestamp() if records.was_deferred(context) else time.time()
+        self._acquired_at: float | None = None
+        self._published: Record | None = None
+        self._publisher = Publisher(self._publish)
 
     def __enter__(self) -> None:
-        log.debug("Asking for %s.", describe(self._names))
+        # Under dag.test() the calls to Airflow are not safe from a second thread.
+        if _airflow.in_task_process():
+            self._publisher.start()
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        log.debug("Done with %s.", describe(self._names))
+        if os.getpid() != self._pid:  # A forked child on its way out.
+            return
+        if self._acquired_at is not None:
+            self._time("hold_time", time.time() - self._acquired_at)
+            if isinstance(error, LockLostError):
+                self._count("lost")
+        elif isinstance(error, LockBusyError):
+            self._count("busy")
+        elif isinstance(error, Exception):
+            self._count("error")
+        self._publisher.stop()
 
     def acquired(self) -> None:
-        log.info("Holding %s.", describe(self._names))
+        self._acquired_at = time.time()
+        waited = self._acquired_at - self._asked_at
+        after = f" after waiting {inspection.duration(waited)}" if waited >= 1 else ""
+        log.info("Holding %s%s.", describe(self._names), after)
+        self._count("acquired")
+        self._time("wait_time", waited)
 
     def deferred(self, busy: LockBusyError) -> None:
         log.info("%s; waiting in the triggerer.", busy)
+        self._count("deferred")
+        self._publisher.stop()
+        self._write(self._record("deferred", self._asked_at))
 
     def skipped(self, busy: LockBusyError) -> None:
-        _note_skip(self._context, str(busy))
+        from airflow_provider_mysqllock._notes import note_skip
+
+        self._count("skipped")
+        self._publisher.stop()
+        record = self._record("skipped", time.time())
+        names = (busy.lock_name,) if busy.lock_name else record.names
+        self._write(replace(record, names=names, holder=getattr(busy, "holder", None)))
+        with _best_effort("add the skip to the run's note"):
+            note_skip(self._context, self._hook, str(busy))
+
+    def _publish(self) -> bool:
+        """Say that the task waits or holds, once its sessions are open. True when it has said that it holds."""
+        session, acquired_at = self._hook._locker._session, self._acquired_at
+        if not (session and session.marker):
+            return False
+        if acquired_at is None:
+            record = self._record("waiting", self._asked_at)
+        else:
+            record = self._record("member" if session.memberships else "holding", acquired_at)
+            with suppress(pymysql.Error):  # The lease reports a session in trouble.
+                inspection.stamp(session.marker, session.main_id, time.time() - acquired_at)
+        tag = f"{run_tag_prefix(session.settings.run or '')}{session.main_id}"
+        record = replace(record, sessions=(session.main_id, session._marker_id), tag=tag)
+        if record != self._published:
+            self._write(record)
+            if not self._published:  # Airflow itself stores a task's links only when the task ends.
+                with _best_effort("link the task to the Locks page"):
+                    link = MySqlLockLink()
+                    records.push_xcom(self._context, link.xcom_key, link.get_link(None, ti_key=self._context["ti"]))
+            self._published = record
+        return acquired_at is not None
+
+    def _record(self, state: State, since: float) -> Record:
+        names = tuple(name.text for name in self._names)
+        return Record(state, since, self._context["ti"].try_number, self._hook.get_conn_id(), names)
+
+    def _write(self, record: Record) -> None:
+        with _best_effort("tell the Locks page about this task"):
+            value = asdict(record) | {"names": list(record.names), "sessions": list(record.sessions)}
+            records.push_xcom(self._context, XCOM_KEY, value)
+
+    def _count(self, event: str) -> None:
+        with _best_effort("send a metric"):
+            Stats.incr(f"mysqllock.{event}", tags=self._tags())
+
+    def _time(self, timer: str, seconds: float) -> None:
+        with _best_effort("send a metric"):
+            Stats.timing(f"mysqllock.{timer}", timedelta(seconds=max(0, seconds)), tags=self._tags())
+
+    def _tags(self) -> dict[str, str]:
+        """Not the lock's name: a template can make any number of those."""
+        ti = self._context["ti"]
+        return {"dag_id": ti.dag_id, "task_id": ti.task_id}
 
 
-def _note_skip(context: Context, reason: str) -> None:
-    """Add to the run's note. A run whose tasks were skipped ends green, so this is its mark."""
+@contextmanager
+def _best_effort(what: str) -> Iterator[None]:
     try:
-        existing = _airflow.run_note(context)
-        line = f"Skipped {_as_code(context['ti'].task_id)}: {_as_code(reason[:400])}"
-        if line not in existing and len(note := f"{existing}\n\n{line}".lstrip("\n")) <= _NOTE_LENGTH:
-            _airflow.set_run_note(context, note)
+        yield
     except Exception as error:
-        log.warning("Could not add the skip to the run's note: %s", error)
-
-
-def _as_code(text: str) -> str:
-    """A Markdown code span, in which nothing is markup, not even a bare URL."""
-    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
-    pad = " " if "`" in text else ""
-    return f"{fence}{pad}{' '.join(text.split())}{pad}{fence}"
+        log.warning("Could not %s: %s", what, error)

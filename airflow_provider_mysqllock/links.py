@@ -1,5 +1,24 @@
 """Links that a locked task shows in the UI."""
 
+from typing import Any
+from urllib.parse import urlencode
+
 from airflow.sdk import BaseOperatorLink
 
-LOCK_LINKS: tuple[BaseOperatorLink, ...] = ()
+from airflow_provider_mysqllock._urls import PAGE_ROUTE, ui_path
+
+__all__ = ["LOCK_LINKS", "MySqlLockLink"]
+
+
+class MySqlLockLink(BaseOperatorLink):
+    """The Locks page, narrowed to this task's locks."""
+
+    name = "Locks"
+
+    def get_link(self, operator: Any, *, ti_key: Any) -> str:
+        task = {key: getattr(ti_key, key) for key in ("dag_id", "run_id", "task_id", "map_index")}
+        query = urlencode({key: value for key, value in task.items() if value not in (None, -1)})
+        return ui_path(f"plugin/{PAGE_ROUTE}?{query}")
+
+
+LOCK_LINKS: tuple[BaseOperatorLink, ...] = (MySqlLockLink(),)

@@ -11,6 +11,8 @@ def get_provider_info() -> dict[str, Any]:
         "task-decorators": [
             {"name": "mysql_lock", "class-name": "airflow_provider_mysqllock.decorators.mysql_lock_task"}
         ],
+        "extra-links": ["airflow_provider_mysqllock.links.MySqlLockLink"],
+        "cli": ["airflow_provider_mysqllock.cli.get_cli_commands"],
         "config": {
             "mysqllock": {
                 "description": "MySQL named locks.",
@@ -21,6 +23,13 @@ def get_provider_info() -> dict[str, Any]:
                         "type": "float",
                         "example": None,
                         "default": "300",
+                    },
+                    "conn_ids": {
+                        "description": "The connections that the Locks page and the CLI look at, comma-separated.",
+                        "version_added": "0.1.0",
+                        "type": "string",
+                        "example": "mysql_default,billing",
+                        "default": "mysql_default",
                     },
                 },
             }

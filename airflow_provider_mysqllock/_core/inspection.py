@@ -1,14 +1,19 @@
 """Who holds a lock, as far as the server shows it to an account with no grants."""
 
 import socket
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Collection, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import pymysql
 
 from airflow_provider_mysqllock._core.names import LockName
 from airflow_provider_mysqllock._core.wire import Wire
+
+_STAMP_BITS = range(32)
+_STAMP_WHOLE = 32  # Taken last, so that no one reads half a stamp.
+_NOTABLY_IDLE = 60
 
 
 @dataclass(frozen=True)
@@ -19,6 +24,9 @@ class TaskIdentity:
     map_index: int
     try_number: int
 
+    def __str__(self) -> str:
+        return f"{self.dag_id}.{self.task_id}" + (f"[{self.map_index}]" if self.map_index >= 0 else "")
+
 
 @dataclass(frozen=True)
 class Holder:
@@ -28,13 +36,28 @@ class Holder:
     user: str | None = None
     host: str | None = None
     task: TaskIdentity | None = None
+    held_seconds: int | None = field(default=None, compare=False)
+    """For how long a locked task has had its lock."""
+    idle_seconds: int | None = field(default=None, compare=False)
+    """For how long the session has sent nothing, if that is a minute or more."""
 
     def __str__(self) -> str:
         if task := self.task:
-            index = f"[{task.map_index}]" if task.map_index >= 0 else ""
-            return f"{task.dag_id}.{task.task_id}{index} (run {task.run_id}, try {task.try_number}, {self.host})"
-        account = f" ({self.user}@{self.host})" if self.user else ""
-        return f"MySQL connection {self.connection_id}{account}"
+            who, details = str(task), [f"run {task.run_id}", f"try {task.try_number}", f"{self.host}"]
+        else:
+            who, details = f"MySQL connection {self.connection_id}", [f"{self.user}@{self.host}"] if self.user else []
+        if self.held_seconds is not None:
+            details.append(f"for {duration(self.held_seconds)}")
+        elif self.idle_seconds:
+            details.append(f"idle for {duration(self.idle_seconds)}")
+        return f"{who} ({', '.join(details)})" if details else who
+
+
+def duration(seconds: float) -> str:
+    minutes = int(seconds // 60)
+    if minutes < 60:
+        return f"{minutes} min" if minutes > 0 else f"{max(0, int(seconds))} s"
+    return f"{minutes // 60} h {minutes % 60} min"
 
 
 def labels(task: TaskIdentity | None) -> dict[str, str]:
@@ -74,17 +97,52 @@ def holder_id_sql(name: LockName, ignore: tuple[int, int] = (0, 0)) -> str:
     )
 
 
+def stamp(wire: Wire, holder_id: int, held_seconds: float) -> None:
+    """Tell other sessions since when a holder has had its lock, until ``wire`` is closed.
+
+    Named locks are all that a session can show to others with no table and no grant, so each set bit of the time,
+    by the server's clock, is one.
+    """
+    ((since,),) = wire.rows(f"SELECT UNIX_TIMESTAMP()-{round(held_seconds)}")
+    bits = [*(bit for bit in _STAMP_BITS if since >> bit & 1), _STAMP_WHOLE]
+    wire.rows("DO " + ",".join(f"GET_LOCK({_stamp_sql(holder_id, bit)},0)" for bit in bits))
+
+
+def _stamp_sql(holder_id: int | str, bit: int) -> str:
+    return f"CONCAT('mysqllock:since:',{holder_id},':{bit}')"
+
+
 def describe_holder(wire: Wire, connection_id: int) -> Holder:
-    user = host = None
-    attributes: dict[str, str] = {}
-    # A description is a courtesy: a proxy or a hardened server may refuse either table.
+    return describe_holders(wire, [connection_id])[connection_id]
+
+
+def describe_holders(wire: Wire, connection_ids: Collection[int]) -> dict[int, Holder]:
+    if not connection_ids:
+        return {}
+    ids = ",".join(f"{id_:d}" for id_ in connection_ids)
+    accounts: dict[int, tuple[str, str, int | None]] = {}
+    attributes: defaultdict[int, dict[str, str]] = defaultdict(dict)
+    held: dict[int, int] = {}
+    # A description is a courtesy: a proxy or a hardened server may refuse any of this.
     with suppress(pymysql.Error):
-        for row in wire.rows(f"SELECT USER, HOST FROM information_schema.PROCESSLIST WHERE ID={connection_id:d}"):
-            user, host = row
-        attributes = dict(
-            wire.rows(
-                "SELECT ATTR_NAME, ATTR_VALUE FROM performance_schema.session_account_connect_attrs"
-                f" WHERE PROCESSLIST_ID={connection_id:d}"
-            )
-        )
-    return Holder(connection_id, user, attributes.get("af_host", host), _task(attributes))
+        since = "|".join(f"(IS_USED_LOCK({_stamp_sql('id', bit)}) IS NOT NULL)<<{bit}" for bit in _STAMP_BITS)
+        each_id = " UNION ALL ".join(f"SELECT {id_:d} id" for id_ in connection_ids)
+        whole = f"IS_USED_LOCK({_stamp_sql('id', _STAMP_WHOLE)})"
+        # Asked again after the bits: they go one by one too, when the session ends.
+        rows = wire.rows(f"SELECT id,UNIX_TIMESTAMP(),{since} a,{whole} b FROM ({each_id}) ids WHERE {whole}")
+        held = {id_: max(0, now - stamped) for id_, now, stamped, still in rows if still}
+    with suppress(pymysql.Error):
+        idle = f"IF(COMMAND='Sleep' AND TIME>={_NOTABLY_IDLE},TIME,NULL)"
+        rows = wire.rows(f"SELECT ID,USER,HOST,{idle} FROM information_schema.PROCESSLIST WHERE ID IN ({ids})")
+        accounts = {row[0]: row[1:] for row in rows}
+        for id_, key, value in wire.rows(
+            "SELECT PROCESSLIST_ID,ATTR_NAME,ATTR_VALUE FROM performance_schema.session_account_connect_attrs"
+            f" WHERE PROCESSLIST_ID IN ({ids}) AND ATTR_NAME LIKE 'af%'"
+        ):
+            attributes[id_][key] = value
+    holders = {}
+    for id_ in connection_ids:
+        user, host, idle_seconds = accounts.get(id_, (None, None, None))
+        host = attributes[id_].get("af_host", host)
+        holders[id_] = Holder(id_, user, host, _task(attributes[id_]), held.get(id_), idle_seconds)
+    return holders

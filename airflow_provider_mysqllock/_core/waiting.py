@@ -50,7 +50,9 @@ class Wait:
             return deadline
         holder = inspection.describe_holder(session.open_marker(), holder_id)
         if now >= deadline:
-            raise LockBusyError(f"Lock {name} is held by {holder}", name.text)
+            busy = LockBusyError(f"Lock {name} is held by {holder}", name.text)
+            vars(busy)["holder"] = holder  # For the record of a skip.
+            raise busy
         log.info("Lock %s is held by %s; waiting.", name, holder)
         self._report_at = now + _REPORT_EVERY
         return deadline

@@ -1,0 +1,112 @@
+"""``airflow mysqllock check``."""
+
+import secrets
+from argparse import Namespace
+from contextlib import ExitStack, suppress
+from dataclasses import asdict, dataclass, field
+
+import pymysql
+from airflow.utils.cli import suppress_logs_and_warning
+from airflow.utils.providers_configuration_loader import providers_configuration_loaded
+
+from airflow_provider_mysqllock._cli import print_rows, printable
+from airflow_provider_mysqllock._core import inspection, survey, topology
+from airflow_provider_mysqllock._core.names import parse_name
+from airflow_provider_mysqllock._core.wire import Wire
+from airflow_provider_mysqllock._overview import connections
+from airflow_provider_mysqllock.errors import LockError
+
+_SESSIONS = 4
+"""For each connection: a balancer may send the first few to one server."""
+
+
+@dataclass
+class _Finding:
+    conn_id: str
+    version: str | None = None
+    state: str | None = None
+    tls: str | None = None
+    sees: list[str] = field(default_factory=list)
+    excludes: list[str] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+
+
+@suppress_logs_and_warning
+@providers_configuration_loaded
+def check(args: Namespace) -> None:
+    named = connections.split(",".join(args.conn_ids))
+    findings = [_Finding(conn_id) for conn_id in named or connections.configured()]
+    if not findings:
+        raise SystemExit("There is no connection to check. Set [mysqllock] conn_ids, or name one.")
+    with ExitStack() as stack:
+        sessions: dict[str, list[Wire]] = {}
+        for finding in findings:
+            try:
+                sessions[finding.conn_id] = _examine(finding, stack, len(findings))
+            except Exception as error:  # A secrets backend may raise anything.
+                finding.problems.append(str(error))
+        for finding in (finding for finding in findings if finding.conn_id in sessions):
+            try:
+                _try_exclusion(finding, sessions, required=named or [finding.conn_id])
+            except (LockError, pymysql.Error) as error:
+                finding.problems.append(f"The trial failed: {error}")
+    print_rows([asdict(finding) for finding in findings], args.output)
+    if problems := [printable(f"{one.conn_id}: {problem}") for one in findings for problem in one.problems]:
+        raise SystemExit("\n".join(problems))
+
+
+def _examine(finding: _Finding, stack: ExitStack, of: int) -> list[Wire]:
+    endpoint = connections.endpoint(finding.conn_id)
+    wires = [stack.enter_context(survey.connect(endpoint, connections.PATIENCE)) for _ in range(_SESSIONS)]
+    for wire in wires:  # They are idle while the other connections are tried, dead ones too.
+        wire.rows(f"SET SESSION wait_timeout={60 * of}")
+    wire = wires[0]
+    (finding.version,) = wire.select("VERSION()")
+    # Asked of the client: behind a proxy, the server knows only of the proxy's side.
+    finding.tls = "yes" if wire.encrypted else "no"
+    hazard = topology.hazard(wire)
+    finding.state = hazard or "writable, and neither a replica nor a multi-primary node as far as this account sees"
+    if hazard and not endpoint.single_node:
+        finding.problems.append(f"Tasks will refuse this server: it is {hazard}.")
+    finding.sees = _visible(wire, wires[1])
+    return wires
+
+
+def _visible(wire: Wire, holder: Wire) -> list[str]:
+    """What one session of this account can learn about another."""
+    name = parse_name(f"mysqllock-check-{secrets.token_hex(8)}")
+    holder.get_lock(name, 0)
+    (holder_id,) = holder.select("CONNECTION_ID()")
+    has_attributes = False
+    with suppress(pymysql.Error):
+        has_attributes = bool(wire.rows("SELECT 1 FROM performance_schema.session_account_connect_attrs LIMIT 1"))
+    seen = {
+        "holder's user and host": inspection.describe_holder(wire, holder_id).user,
+        "holder's task": has_attributes,
+        "all locks": name in (survey.listed_names(wire) or ()),
+    }
+    return [what for what, visible in seen.items() if visible]
+
+
+def _try_exclusion(finding: _Finding, sessions: dict[str, list[Wire]], required: list[str]) -> None:
+    """While we hold a fresh name every other session must be refused it, and get it once we let go."""
+    name = parse_name(f"mysqllock-check-{secrets.token_hex(8)}")
+    holder = sessions[finding.conn_id][0]
+
+    def gets(wire: Wire) -> bool:
+        if granted := wire.get_lock(name, 0):
+            wire.release_lock(name)
+        return granted
+
+    others = {conn_id: [wire for wire in wires if wire is not holder] for conn_id, wires in sessions.items()}
+    if not holder.get_lock(name, 0):
+        raise LockError("a lock that no one else knows of was busy.")
+    refused = [conn_id for conn_id, wires in others.items() if not any(map(gets, wires))]
+    holder.release_lock(name)
+    finding.excludes = [conn_id for conn_id in refused if all(map(gets, others[conn_id]))]
+    for conn_id in required:
+        if conn_id in sessions and conn_id not in finding.excludes:
+            cause = "a balancer or a pooling proxy" if conn_id == finding.conn_id else "another server"
+            finding.problems.append(
+                f"Its locks do not exclude sessions of {conn_id!r}, which most likely reach {cause}."
+            )

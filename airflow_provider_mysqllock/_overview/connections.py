@@ -1,0 +1,37 @@
+"""The connections that the page and the CLI look at."""
+
+from contextlib import AbstractContextManager
+from typing import Any
+
+from airflow.sdk import conf
+
+from airflow_provider_mysqllock._airflow import metadata
+from airflow_provider_mysqllock._core import survey
+from airflow_provider_mysqllock._core.endpoint import Endpoint
+from airflow_provider_mysqllock._core.options import DEFAULT_CONN_ID
+from airflow_provider_mysqllock._core.wire import Wire
+from airflow_provider_mysqllock.hooks import MySqlLockHook
+
+PATIENCE = 3
+
+
+class _Hook(MySqlLockHook):
+    @classmethod
+    def get_connection(cls, conn_id: str) -> Any:
+        return metadata.connection(conn_id)
+
+
+def configured() -> list[str]:
+    return split(conf.get("mysqllock", "conn_ids", fallback=DEFAULT_CONN_ID) or "")
+
+
+def split(text: str) -> list[str]:
+    return list(dict.fromkeys(filter(None, map(str.strip, text.split(",")))))
+
+
+def endpoint(conn_id: str) -> Endpoint:
+    return _Hook(conn_id)._endpoint()
+
+
+def connect(conn_id: str) -> AbstractContextManager[Wire]:
+    return survey.connect(endpoint(conn_id), PATIENCE)
