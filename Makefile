@@ -9,7 +9,7 @@ AIRFLOW32_DATE := 2026-06-01
 UV := .cache/uv/bin/uv
 BIN := .venv/bin
 ENV := .venv/.built
-COMPILE := $(UV) pip compile --quiet pyproject.toml --group dev --universal --python-version 3.11 \
+COMPILE := $(UV) pip compile --quiet pyproject.toml --group dev --group bench --universal --python-version 3.11 \
 	--no-annotate --custom-compile-command "make constraints"
 
 # Airflow takes twice as long to import without cached bytecode.
@@ -47,6 +47,7 @@ soak: $(ENV) ## Run the soak test
 	$(BIN)/python -m devstack.soak $(ARGS)
 
 bench: $(ENV) ## Run the benchmarks
+	$(UV) pip install --quiet --python .venv --group bench --constraints constraints.txt
 	$(BIN)/python -m benchmarks $(ARGS)
 
 constraints: | $(UV) ## Pin new dependencies (ARGS=--upgrade moves the old pins too)

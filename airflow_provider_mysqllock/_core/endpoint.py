@@ -64,6 +64,7 @@ class Endpoint:
                 "cursorclass": _CURSORS.get(str(extra.get("cursor")).strip().lower(), cursors.Cursor),
                 "connect_timeout": parse_seconds("connect_timeout", extra.get("connect_timeout", 10)),
                 "ssl": tls,
+                "ssl_disabled": tls is None,
             }
             return cls(conn_id, driver_args, tls_required, parse_flag("single_node", extra.get("single_node", False)))
         except (ValueError, OSError) as error:

@@ -4,7 +4,7 @@ import math
 import secrets
 import threading
 from collections.abc import Collection, Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,6 +19,8 @@ from airflow_provider_mysqllock._core.sentinel import Sentinel
 from airflow_provider_mysqllock._core.wire import Wire, taken
 from airflow_provider_mysqllock._core.work import Work, exempt
 from airflow_provider_mysqllock.errors import LockError, LockLostError
+
+_BRIEFLY = 2
 
 
 class HolderGoneError(LockLostError):
@@ -243,17 +245,24 @@ class Session:
 
     def cancel_statement(self) -> None:
         if self.main.in_statement or self.main.streaming:
-            self._on_marker(f"KILL QUERY {self.main_id:d}")
+            self._kill_main("QUERY", GIVE_UP * self.settings.lease)
 
-    def _on_marker(self, *statements: str) -> None:
-        """Best effort, and brief: the network may be down."""
-        if (marker := self.marker) and marker.turn.acquire(timeout=1):
-            try:
-                for statement in statements:
-                    with suppress(pymysql.Error):
-                        marker.rows(statement, timeout=max(2, self.settings.lease / 2 * bool(self.work)))
-            finally:
-                marker.turn.release()
+    def _kill_main(self, what: str, timeout: float) -> None:
+        """Kill the main session or its statement, from another session. Best effort: the network may be down."""
+        marker = self.marker
+        with suppress(pymysql.Error, LockError), ExitStack() as stack:
+            if marker and marker.fault == "was closed" and self.main.in_statement:
+                marker = Wire(self.settings.endpoint, patience=timeout, connect_timeout=_BRIEFLY)
+                stack.callback(marker.hang_up)
+            if not (marker and marker.turn.acquire(timeout=_BRIEFLY)):
+                return
+            stack.callback(marker.turn.release)
+            # After a restart the id may be someone else's.
+            if marker.select(f"IS_USED_LOCK({self._proof})", timeout)[0] == self.main_id:
+                with suppress(pymysql.OperationalError):  # It has just ended.
+                    marker.rows(f"KILL {what} {self.main_id:d}", timeout)
+            if what == "CONNECTION":  # The server frees a closed session's locks in its own time.
+                marker.rows(f"DO GET_LOCK({self._proof},1),RELEASE_ALL_LOCKS()", timeout)
 
     def close(self, reason: str, *, holding: bool = False) -> None:
         """End both sessions. The work must have stopped.
@@ -270,7 +279,7 @@ class Session:
             self.main.hang_up()
             if holding:
                 # The server notices a closed socket only after the statement that is running.
-                self._on_marker(f"KILL {self.main_id:d}", f"DO GET_LOCK({self._proof},1),RELEASE_ALL_LOCKS()")
+                self._kill_main("CONNECTION", _BRIEFLY)
         finally:
             if self.marker:
                 self.marker.hang_up()

@@ -65,9 +65,10 @@ class Wire(pymysql.connections.Connection):
         self._patience = patience
         self._tls_required = endpoint.tls_required
         # The handshake has no timeout of its own, and a silent server would hang it.
-        timeout = endpoint.driver_args["connect_timeout"]
+        args = {**endpoint.driver_args, **args}
+        timeout = args["connect_timeout"]
         super().__init__(
-            **{**endpoint.driver_args, **args},
+            **args,
             client_flag=CLIENT.MULTI_STATEMENTS,  # As mysqlclient does.
             read_timeout=timeout,
             write_timeout=timeout,
