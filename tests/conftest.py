@@ -7,6 +7,7 @@ import uuid
 from contextlib import suppress
 
 import pytest
+from holders import Holder
 
 from devstack import ROOT, servers
 from devstack.airflow import AirflowStack
@@ -112,3 +113,33 @@ def network(server):
 @pytest.fixture
 def lock_name():
     return f"test.{uuid.uuid4().hex[:12]}"
+
+
+@pytest.fixture
+def hook(conn_id):
+    from airflow_provider_mysqllock.hooks import MySqlLockHook
+
+    with MySqlLockHook(conn_id) as hook:
+        yield hook
+
+
+@pytest.fixture
+def hold(server, lock_name, tmp_path):
+    """Start a `Holder` of `lock_name`."""
+    holders = []
+
+    def start(*args, **kwargs):
+        holders.append(Holder(tmp_path / f"holder-{len(holders)}", server, lock_name, *args, **kwargs))
+        return holders[-1]
+
+    yield start
+    for holder in holders:
+        holder.end()
+
+
+@pytest.fixture
+def table(server):
+    """An empty table with one column, `n`."""
+    name = f"t_{uuid.uuid4().hex[:8]}"
+    server.sql(f"CREATE TABLE {name} (n INT PRIMARY KEY)")
+    return name
