@@ -1,0 +1,143 @@
+"""Run contenders for one lock through seeded random faults, then check the history: `make soak`."""
+
+import argparse
+import json
+import os
+import random
+import signal
+import sys
+import tempfile
+import time
+from collections import Counter
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import pymysql
+
+from devstack import processes, servers
+from devstack.contender import contend
+from devstack.history import Fault, Hold, violations
+from devstack.network import FaultyNetwork
+from devstack.wait import until
+
+KINDS = ("session kill", "SIGKILL", "SIGTERM", "partition", "stall", "fork")
+
+
+class Soak:
+    def __init__(self, server: servers.Server, *, seed: int, contenders: int = 8, lease: int = 2, plain: bool = False):
+        self.server, self.seed, self.count, self.lease, self.plain = server, seed, contenders, lease, plain
+        self.holds: dict[str, Hold] = {}
+        self.faults: list[Fault] = []
+        self._rng = random.Random(seed)
+        self._latest: Hold | None = None
+
+    def run(self, faults: int) -> dict[str, list[str]]:
+        with ExitStack() as stack:
+            self._folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            (self._folder / "journal").touch()
+            self._journal = stack.enter_context((self._folder / "journal").open("rb"))
+            self._networks = [stack.enter_context(FaultyNetwork(self.server)) for _ in range(self.count)]
+            self._processes = [self._start(number) for number in range(self.count)]
+            stack.callback(self._stop)
+            while len(self.faults) < faults:
+                self._inject(self._rng.choice(KINDS))
+            self._next_hold(self._latest)
+        return violations(self.holds.values(), self.faults, self.lease)
+
+    def _start(self, number: int):
+        connection = self.server.connection_json(port=self._networks[number].port)
+        seed = f"{self.seed} {number} {len(self.faults)}"
+        arguments = (number, seed, connection, self.lease, self.plain, self._folder / "journal")
+        return processes.start(contend, *arguments, log=self._folder / "log")
+
+    def _stop(self) -> None:
+        for process in self._processes:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.join()
+
+    def _read(self) -> None:
+        for line in self._journal:
+            if not line.endswith(b"\n"):
+                self._journal.seek(-len(line), os.SEEK_CUR)
+                break
+            key, event, at, value = json.loads(line)
+            if event == "asked":
+                self.holds[key] = Hold(value[0], at, value[1])
+            hold = self.holds[key]
+            if event == "holds":
+                hold.session, self._latest = value, hold
+            elif event == "tick":
+                hold.ticks.append(at)
+            elif event == "done":
+                hold.done = at
+            elif event == "ended":
+                hold.outcome, hold.ended = value, at
+
+    def _replace_the_dead(self) -> None:
+        for number, process in enumerate(self._processes):
+            if not process.is_alive():
+                self._read()
+                for hold in self.holds.values():
+                    if hold.pid == process.pid and hold.outcome is None:
+                        hold.outcome, hold.ended = f"died with {process.exitcode}", time.monotonic()
+                self._processes[number] = self._start(number)
+
+    def _next_hold(self, after: Hold | None, timeout: float = 30) -> Hold:
+        def look() -> Hold | None:
+            self._read()
+            self._replace_the_dead()
+            return self._latest if self._latest is not after else None
+
+        return until(look, timeout=timeout, what="the next holder", interval=0.005)
+
+    def _inject(self, kind: str) -> None:
+        hold = self._next_hold(self.faults[-1].hold if self.faults else None)
+        # Sometimes late enough to meet the release, or to miss it.
+        time.sleep(self._rng.uniform(0, 0.1))
+        network = self._networks[hold.contender]
+        began = time.monotonic()
+        if kind == "session kill":
+            with suppress(pymysql.OperationalError):
+                self.server.sql(f"KILL {hold.session}")
+        elif kind in ("partition", "stall"):
+            network.partition()
+            time.sleep(self.lease * (1.1 if kind == "partition" else self._rng.uniform(0.05, 0.4)))
+            if kind == "partition":
+                with suppress(TimeoutError):  # A plain GET_LOCK stays stuck.
+                    self._next_hold(hold, timeout=1)
+            network.heal()
+        else:
+            with suppress(ProcessLookupError):
+                os.kill(hold.pid, {"fork": signal.SIGUSR1, "SIGTERM": signal.SIGTERM, "SIGKILL": signal.SIGKILL}[kind])
+        self.faults.append(Fault(kind, hold, began, time.monotonic()))
+
+
+def _report(title: str, soak: Soak, found: dict[str, list[str]]) -> None:
+    worked = [hold for hold in soak.holds.values() if hold.ticks]
+    stopped = sum(hold.outcome not in (None, "success") for hold in worked)
+    print(f"{title}: {len(soak.faults)} faults {dict(Counter(fault.kind for fault in soak.faults))}")
+    print(f"  {len(worked)} holds, {stopped} of them stopped by a fault")
+    for kind, cases in found.items():
+        print(f"  {kind}: {len(cases)}", *(f"\n    {case}" for case in cases[:3]), flush=True)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--faults", type=int, default=500)
+    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--lease", type=int, default=2)
+    parser.add_argument("--server", choices=["mysql", "mariadb"], default="mysql")
+    args = parser.parse_args()
+    with getattr(servers, args.server)() as server:
+        ours = Soak(server, seed=args.seed, lease=args.lease)
+        found = ours.run(args.faults)
+        _report(f"MySqlLockHook on {args.server}, seed {args.seed}", ours, found)
+        plain = Soak(server, seed=args.seed, lease=args.lease, plain=True)
+        control = plain.run(30)
+        _report("Plain GET_LOCK, as a control for the checker", plain, control)
+    return 1 if any(found.values()) or not control["overlap"] else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,142 @@
+"""The user's SQL runs on the session that holds the lock."""
+
+import pymysql
+import pytest
+import sqlalchemy
+from holders import owner
+
+from airflow_provider_mysqllock.errors import LockError
+from airflow_provider_mysqllock.hooks import MySqlLockHook
+
+ID = "SELECT CONNECTION_ID()"
+
+
+@pytest.fixture
+def committed(server, table):
+    return lambda: [n for (n,) in server.sql(f"SELECT n FROM {table} ORDER BY n")]
+
+
+@pytest.mark.filterwarnings("ignore:pandas only supports")
+def test_every_inherited_method_uses_the_session_and_leaves_it_open(hook, server, table, committed, lock_name):
+    with hook.lock(lock_name):
+        session = owner(server, lock_name)
+        hook.run(f"INSERT INTO {table} VALUES (-CONNECTION_ID())", autocommit=True)
+        hook.insert_rows(table, [(1,), (2,)], commit_every=1)
+        hook.insert_rows(table, [(3,), (4,)], executemany=True)
+        with hook.get_conn() as connection, connection.cursor() as cursor:
+            cursor.execute(ID)
+            connection.rollback()
+            ids = [cursor.fetchone()[0]]
+        with hook.get_sqlalchemy_engine().connect() as connection:
+            ids.append(connection.scalar(sqlalchemy.text(ID)))
+        ids += [hook.get_first(ID)[0], hook.get_records(ID)[0][0], hook.get_df(ID).iloc[0, 0]]
+        ids += [chunk.iloc[0, 0] for chunk in hook.get_df_by_chunks(ID, chunksize=1)]
+
+        assert ids == [session] * 6
+        assert hook.test_connection()[0]
+        assert [column["name"] for column in hook.inspector.get_columns(table)] == ["n"]
+        assert owner(server, lock_name) == session
+    assert committed() == [-session, 1, 2, 3, 4]
+
+
+def test_bulk_load_uses_the_session(conn_id, server, table, committed, lock_name, tmp_path):
+    (tmp_path / "rows").write_text("1\n2\n")
+    server.sql("SET GLOBAL local_infile = ON")
+    with MySqlLockHook(conn_id, local_infile=True) as hook, hook.lock(lock_name):
+        hook.bulk_load(table, str(tmp_path / "rows"))
+    assert committed() == [1, 2]
+
+
+def test_a_transaction_commits_or_rolls_back_whole_and_keeps_the_lock(hook, server, table, committed, lock_name):
+    def write(first, *, fail):
+        with hook.transaction() as cursor:
+            cursor.execute(f"INSERT INTO {table} VALUES (%s)", [first])
+            hook.run(f"INSERT INTO {table} VALUES ({first + 1})", autocommit=True)
+            hook.insert_rows(table, [(first + 2,)])
+            with hook.get_sqlalchemy_engine().begin() as connection:
+                connection.execute(sqlalchemy.text(f"INSERT INTO {table} VALUES ({first + 3})"))
+            assert committed() == []
+            if fail:
+                raise KeyError
+
+    with hook.lock(lock_name):
+        with pytest.raises(KeyError):
+            write(10, fail=True)
+        write(20, fail=False)
+        assert owner(server, lock_name)
+    assert committed() == [20, 21, 22, 23]
+
+
+def test_an_inner_transaction_is_a_savepoint(hook, table, committed):
+    with hook.transaction() as cursor:
+        cursor.execute(f"INSERT INTO {table} VALUES (1)")
+        with pytest.raises(pymysql.IntegrityError), hook.transaction():
+            hook.insert_rows(table, [(2,), (1,)])
+        with hook.transaction():
+            hook.insert_rows(table, [(3,)])
+    assert committed() == [1, 3]
+
+
+def test_a_call_that_fails_half_way_leaves_nothing_for_the_next_commit(hook, table, committed):
+    with pytest.raises(pymysql.IntegrityError):
+        hook.run([f"INSERT INTO {table} VALUES (1)"] * 2)
+    hook.run(f"INSERT INTO {table} VALUES (2)")
+    assert committed() == [2]
+
+
+def test_an_error_in_a_later_statement_of_one_string_is_raised(hook, table, committed):
+    with pytest.raises(pymysql.IntegrityError):
+        hook.run(f"INSERT INTO {table} VALUES (1); INSERT INTO {table} VALUES (1)")
+    hook.run(f"INSERT INTO {table} VALUES (2); INSERT INTO {table} VALUES (3)")
+    assert committed() == [2, 3]
+
+
+@pytest.mark.filterwarnings("ignore:pandas only supports")
+def test_a_read_does_not_undo_another_connections_writes(hook, table, committed):
+    connection = hook.get_conn()
+    connection.cursor().execute(f"INSERT INTO {table} VALUES (1)")
+    hook.get_df("SELECT 1")
+    connection.commit()
+    assert committed() == [1]
+
+
+def test_nothing_uncommitted_can_commit_after_the_release(hook, table, committed, lock_name):
+    with hook.lock(lock_name):
+        connection = hook.get_conn()
+        connection.cursor().execute(f"INSERT INTO {table} VALUES (1)")
+    hook.run("SELECT 1")
+    with pytest.raises(LockError, match="rolled back by the release"):
+        connection.commit()
+    assert committed() == []
+
+
+def test_a_transaction_that_outlives_its_lock_fails(hook, table, committed, lock_name):
+    def work():
+        hook.acquire(lock_name)
+        with hook.transaction() as cursor:
+            cursor.execute(f"INSERT INTO {table} VALUES (1)")
+            hook.release(lock_name)
+            cursor.execute(f"INSERT INTO {table} VALUES (2)")
+
+    with pytest.raises(LockError, match="rolled back by the release"):
+        work()
+    hook.run("SELECT 1")
+    assert committed() == []
+
+
+def test_a_lock_is_not_taken_under_an_older_snapshot(hook, table, lock_name):
+    with hook.transaction(), pytest.raises(LockError, match="inside an open transaction"):
+        hook.acquire(lock_name)
+    connection = hook.get_conn()
+    connection.cursor().execute(f"SELECT * FROM {table}")
+    with pytest.raises(LockError, match="inside an open transaction"):
+        hook.acquire(lock_name)
+    connection.close()
+    assert hook.acquire(lock_name)
+
+
+def test_ping_never_reconnects(hook, server):
+    connection = hook.get_conn()
+    server.sql(f"KILL {hook.get_first(ID)[0]}")
+    with pytest.raises((pymysql.OperationalError, LockError)):
+        connection.ping(reconnect=True)
