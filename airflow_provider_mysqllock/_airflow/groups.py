@@ -1,0 +1,109 @@
+"""What task groups need of Airflow beyond its public interface."""
+
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
+from pkgutil import resolve_name
+from typing import Any
+
+from airflow.sdk import DAG, Context, TaskGroup
+
+TRIGGER_TIMED_OUT = "Trigger timeout"
+"""The error with which Airflow resumes a task whose trigger took too long."""
+
+
+def before_validation(dag: DAG, step: Callable[[], None]) -> None:
+    """Run a step once the DAG is complete: Airflow validates a DAG before it stores, tests or runs any of it.
+
+    The step that was added last runs first.
+    """
+    dag.validate = partial(_in_turn, step, dag.validate)  # type: ignore[method-assign]
+
+
+def _in_turn(first: Callable[[], None], second: Callable[[], None]) -> None:
+    first()
+    second()
+
+
+def repeats(group: TaskGroup) -> bool:
+    """Whether one run has several instances of the group's tasks: it is mapped, or a loop."""
+    return hasattr(group, "iter_mapped_dependencies") or hasattr(group, "max_iterations")
+
+
+def is_branching(task: Any) -> bool:
+    """Whether the task picks which of its downstream tasks to skip."""
+    return bool(task.inherits_from_skipmixin)
+
+
+def start_on_worker(task: Any) -> None:
+    """A task that starts in the triggerer would begin its work before any guard had run."""
+    for holder in (getattr(task, "partial_kwargs", {}), getattr(task, "__dict__", {})):
+        if holder.get("start_from_trigger"):
+            holder["start_from_trigger"] = False
+    if task.start_from_trigger:
+        object.__setattr__(task, "start_from_trigger", False)
+
+
+def defer_to_start_trigger(task: Any) -> None:
+    """Defer as the scheduler would have, had the task started in the triggerer. Returns if it has no such start."""
+    if start := task.start_trigger_args:
+        trigger = resolve_name(start.trigger_cls)(**(start.trigger_kwargs or {}))
+        task.defer(trigger=trigger, method_name=start.next_method, kwargs=start.next_kwargs, timeout=start.timeout)
+
+
+async def first_event(trigger: Any, context: Context) -> Any:
+    """Run a trigger as the triggerer would."""
+    trigger.task_instance = context["ti"]
+    try:
+        return await anext(trigger.run())
+    finally:
+        await trigger.cleanup()
+
+
+def times_cleared(context: Context) -> int:
+    return getattr(context["dag_run"], "clear_number", None) or 0
+
+
+def was_cleared(context: Context) -> bool:
+    """Whether this task was ever cleared after it had run. Clearing gives it a new allowance of tries."""
+    ti: Any = context["ti"]
+    return bool(ti.max_tries > (ti.task.retries or 0))
+
+
+def is_resuming(context: Context) -> bool:
+    ti: Any = context["ti"]
+    return bool(ti._ti_context_from_server and ti._ti_context_from_server.next_method)
+
+
+def is_paused(dag_id: str) -> bool:
+    return bool(_api().get_dag(dag_id).is_paused)
+
+
+def task_states(dag_id: str, run_id: str, task_ids: Sequence[str]) -> dict[str, str | None]:
+    """By task id. A mapped task that has expanded has no entry under its own id."""
+    states = _api().get_task_states(dag_id, task_ids=list(task_ids), run_ids=[run_id])
+    return dict(states.get(run_id, {}))
+
+
+def count_tasks(dag_id: str, run_id: str, task_ids: Sequence[str], states: Collection[str | None]) -> int:
+    wanted = [state or "null" for state in states]
+    return int(_api().get_ti_count(dag_id, task_ids=list(task_ids), run_ids=[run_id], states=wanted))
+
+
+def count_tasks_in_database(dag_id: str, run_id: str, task_ids: Sequence[str], states: Collection[str | None]) -> int:
+    """For ``dag.test()``, whose API answers only the task that is running."""
+    from airflow.models.dagrun import DagRun
+
+    return sum(ti.state in states for ti in DagRun.fetch_task_instances(dag_id, run_id, list(task_ids)))
+
+
+def read_xcom(dag_id: str, run_id: str, task_id: str, key: str) -> Any:
+    """Works in the triggerer too, which has no task instance to pull with."""
+    from airflow.sdk.execution_time.xcom import XCom
+
+    return XCom.get_one(key=key, dag_id=dag_id, task_id=task_id, run_id=run_id, map_index=-1)
+
+
+def _api() -> Any:
+    from airflow.sdk.execution_time.task_runner import RuntimeTaskInstance
+
+    return RuntimeTaskInstance

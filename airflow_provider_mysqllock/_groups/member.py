@@ -1,0 +1,112 @@
+"""Run a member under its group's lock, or under a lock of its own once the group has ended, and never without."""
+
+import dataclasses
+import logging
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from airflow.sdk import BaseOperator, Context
+from airflow.sdk.exceptions import AirflowFailException
+
+from airflow_provider_mysqllock._airflow import groups as airflow
+from airflow_provider_mysqllock._core.names import LockName, parse_name, parse_names
+from airflow_provider_mysqllock._core.session import HolderGoneError
+from airflow_provider_mysqllock._groups.gate import come_back_later, no_lock, skipped
+from airflow_provider_mysqllock._groups.layout import ASKED, FINISHED, HELD, GroupRun, Layout, new_token
+from airflow_provider_mysqllock._groups.stay import stay_on_worker
+from airflow_provider_mysqllock._groups.tasks import MySqlLockHoldOperator
+from airflow_provider_mysqllock._guard import run_locked
+from airflow_provider_mysqllock._membership import covered
+from airflow_provider_mysqllock.hooks import configured_lease, get_current_lock
+
+log = logging.getLogger(__name__)
+
+
+class _NotHeldError(Exception):
+    """The work has not started, because the hold task does not have the lock."""
+
+
+def run_member(layout: Layout, task: BaseOperator, context: Context, work: Callable[[], Any]) -> Any:
+    run = GroupRun(layout, context)
+    work = partial(_execute_or_defer, task, context, work)
+    states = None
+    # The states must be older than the look at the lock: the gate may have opened in between.
+    for _ in range(2):
+        try:
+            return _join(run, task, work)
+        except _NotHeldError:
+            states = states or run.states(layout.hold_id, layout.gate_id)
+    assert states is not None
+    hold = states.get(layout.hold_id)
+    resuming = airflow.is_resuming(context)
+    cleared = run.was_cleared(after_skip=hold == "skipped")
+    if resuming:  # What it started before deferring has been without the lock.
+        raise no_lock(run)
+    if hold == "success" or (cleared and hold in FINISHED):
+        # An inner group's members will each need this lock, so its hold task must not keep it from them.
+        return work() if isinstance(task, MySqlLockHoldOperator) else _run_alone(run, task, work)
+    if hold == "skipped":
+        raise skipped(run)
+    if hold in FINISHED or (states.get(layout.gate_id) == "success" and not cleared):
+        raise no_lock(run)
+    log.info("Waiting for %r to take the group's lock.", layout.hold_id)
+    come_back_later(run)
+
+
+def _execute_or_defer(task: BaseOperator, context: Context, work: Callable[[], Any]) -> Any:
+    try:
+        return work()
+    except NotImplementedError:  # An operator that starts in the triggerer needs no execute().
+        if not airflow.is_resuming(context):
+            airflow.defer_to_start_trigger(task)
+        raise
+
+
+def _join(run: GroupRun, task: BaseOperator, work: Callable[[], Any]) -> Any:
+    if not (held := run.from_hold(HELD)):
+        raise _NotHeldError
+    token = parse_name(held["token"])
+    started = False
+
+    def work_as_member() -> Any:
+        nonlocal started
+        started = True
+        return _covered(token, work)
+
+    options = dataclasses.replace(run.layout.options, timeout=math.inf)  # The only wait is for a free member marker.
+    names, conn_id = held["names"], held["conn_id"]
+    try:
+        return run_locked(
+            task, run.context, work_as_member, name=names, conn_id=conn_id, options=options, member_of=token
+        )
+    except HolderGoneError:
+        if started:
+            raise
+        raise _NotHeldError from None
+
+
+def _run_alone(run: GroupRun, task: BaseOperator, work: Callable[[], Any]) -> Any:
+    layout = run.layout
+    asked = run.from_hold(ASKED)
+    if not (asked and asked["names"]):
+        raise AirflowFailException(f"The group's lock name is not known. Clear {layout.hold_id!r} with this task.")
+    log.info("Group %r has ended, so this task takes the lock by itself.", layout.group_id)
+
+    def work_alone() -> Any:
+        lock, token = get_current_lock(), new_token()
+        lock.hook.acquire(token.text)
+        try:
+            return _covered(token, lambda: stay_on_worker(task, run.context, work, layout.hold_id))
+        finally:
+            lock.hook.release(token.text)
+
+    timeout = max(layout.options.timeout, layout.options.lease or configured_lease())
+    options = dataclasses.replace(layout.options, timeout=timeout, skip_when_busy=False, deferrable=False)
+    return run_locked(task, run.context, work_alone, name=asked["names"], conn_id=asked["conn_id"], options=options)
+
+
+def _covered(token: LockName, work: Callable[[], Any]) -> Any:
+    with covered(parse_names(get_current_lock().names), token):
+        return work()

@@ -1,0 +1,98 @@
+"""A task group that runs under one MySQL named lock."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from airflow.sdk import TaskGroup
+
+from airflow_provider_mysqllock._airflow import groups as airflow
+from airflow_provider_mysqllock._arguments import OPTIONS, check_arguments
+from airflow_provider_mysqllock._core.options import DEFAULT_CONN_ID, Seconds, parse_timeout
+from airflow_provider_mysqllock._groups import wiring
+from airflow_provider_mysqllock._groups.layout import Layout
+from airflow_provider_mysqllock._groups.tasks import JoinGroup, MySqlLockGateOperator, MySqlLockHoldOperator
+from airflow_provider_mysqllock._wrapping import guard_task
+
+__all__ = ["MySqlLockTaskGroup"]
+
+_SHORTEST_IDLE = 5
+
+
+class MySqlLockTaskGroup(TaskGroup):
+    """Hold a MySQL named lock from before the group's first task until after its last.
+
+    .. code-block:: python
+
+        with MySqlLockTaskGroup("load", lock_name="warehouse.orders", lock_timeout=600):
+            truncate() >> load() >> publish()
+
+    The group adds two tasks: ``lock_hold``, which takes a worker slot for as long as it has the lock, and
+    ``lock_gate``. It takes the arguments of ``MySqlLockMixin`` and all those of ``TaskGroup``.
+
+    :param max_idle: fail and free the lock when no task of the group has been running, deferred or waiting to
+        retry for this long. ``None`` or negative: no limit.
+    """
+
+    def __init__(self, group_id: str, *, lock_name: Any, max_idle: Seconds | None = 3600, **kwargs: Any) -> None:
+        if not group_id:
+            raise ValueError("A MySqlLockTaskGroup needs a group_id.")
+        given = {key: kwargs.pop(key) for key in OPTIONS & kwargs.keys()}
+        super().__init__(group_id=group_id, **kwargs)
+        defaults = {**self.dag.default_args, **self.default_args}
+        inherited = {key: defaults[key] for key in OPTIONS & defaults.keys()}
+        arguments = {"mysql_conn_id": DEFAULT_CONN_ID, **inherited, **given, "lock_name": lock_name}
+        self._options = check_arguments(arguments)
+        self._lock = {key: arguments[key] for key in ("lock_name", "mysql_conn_id")}
+        self._max_idle = parse_timeout("max_idle", max_idle)
+        if self._max_idle < _SHORTEST_IDLE:
+            raise ValueError(
+                f"max_idle must be at least {_SHORTEST_IDLE} seconds, as tasks take time to start, not {max_idle!r}. "
+                "None sets no limit."
+            )
+        if repeated := next(filter(airflow.repeats, self._ancestors()), None):
+            raise ValueError(
+                f"Group {self.group_id!r} cannot be inside the mapped or looping group {repeated.group_id!r}. "
+                "Put that group inside this one, or lock single tasks."
+            )
+        enclosing = [group for group in self._ancestors() if isinstance(group, MySqlLockTaskGroup)]
+        self._wired = any(group._lock == self._lock for group in enclosing)  # Then its tasks are under the lock.
+        self._holders = 1 + sum(not group._wired for group in enclosing)
+        # Edges may be added after the `with` block, and must meet the group's own tasks only.
+        airflow.before_validation(self.dag, self._wire)
+
+    def _ancestors(self) -> Iterator[TaskGroup]:
+        group = self.parent_group
+        while group is not None:
+            yield group
+            group = group.parent_group
+
+    def _wire(self) -> None:
+        members: list[Any] = list(self)
+        if self._wired or not members:
+            return
+        if self.dag.max_active_tasks <= self._holders:
+            raise ValueError(
+                f"Group {self.group_id!r} needs max_active_tasks of at least {self._holders + 1}, not "
+                f"{self.dag.max_active_tasks}: the task that holds a group's lock counts as one."
+            )
+        sources = wiring.sources(self._lock)
+        outside = wiring.outside_upstream(self, members, sources)
+        hold = MySqlLockHoldOperator(**wiring.helper_arguments(self, "lock_hold"), **self._lock)
+        gate = MySqlLockGateOperator(**wiring.helper_arguments(self, "lock_gate"))
+        hold.layout = gate.layout = layout = Layout(
+            group_id=str(self.group_id),
+            hold_id=hold.task_id,
+            gate_id=gate.task_id,
+            member_ids=tuple(member.task_id for member in members),
+            outside_ids=tuple(task.task_id for task in outside),
+            source_ids=tuple(sorted(sources)),
+            options=self._options,
+            max_idle=self._max_idle,
+        )
+        wiring.connect(self, members, outside, hold, gate)
+        for member in members:
+            # The scheduler ends an empty task by itself, and the gate of an inner group does no work.
+            if not (member.inherits_from_empty_operator or isinstance(member, MySqlLockGateOperator)):
+                airflow.start_on_worker(member)
+                guard_task(member, JoinGroup(layout), must_stay=False)
+        self._wired = True

@@ -1,0 +1,202 @@
+"""Groups of every shape. A run's conf names the lock, and lists the steps that `block`, `fail` or `skip`."""
+
+import json
+import os
+import time
+from contextlib import suppress
+from datetime import timedelta
+from pathlib import Path
+
+from airflow.providers.standard.operators.empty import EmptyOperator
+from airflow.providers.standard.sensors.python import PythonSensor
+from airflow.providers.standard.triggers.file import FileTrigger
+from airflow.sdk import DAG, BaseOperator, TaskGroup, get_current_context, task, task_group
+from airflow.sdk.exceptions import AirflowSkipException
+from airflow.triggers.base import StartTriggerArgs
+
+from airflow_provider_mysqllock.groups import MySqlLockTaskGroup
+from airflow_provider_mysqllock.hooks import MySqlLockHook
+from airflow_provider_mysqllock.operators import locked
+
+LOCK = {"lock_name": "{{ dag_run.conf.lock }}", "mysql_conn_id": "{{ dag_run.conf.get('conn', 'mysql') }}", "lease": 60}
+SCRATCH = Path(os.environ["SCRATCH_DIR"])
+RETRY = {"retries": 1, "retry_delay": timedelta(seconds=1)}
+
+
+def conf():
+    return get_current_context()["dag_run"].conf
+
+
+def record(event):
+    """Add a line to the lock's diary, with the session that the server says has the lock."""
+    ti = get_current_context()["ti"]
+    with MySqlLockHook(conf().get("conn", "mysql")) as hook:
+        (holder,) = hook.get_first("SELECT IS_USED_LOCK(%s)", [conf()["lock"]])
+    line = {"run": ti.run_id, "step": ti.task_id.split(".")[-1], "event": event, "holder": holder, "at": time.time()}
+    with (SCRATCH / conf()["lock"]).open("a") as diary:
+        diary.write(json.dumps({**line, "pid": os.getpid()}) + "\n")
+
+
+def go_file(name):
+    return SCRATCH / f"{conf()['lock']}.{name}"
+
+
+def work(item=None):
+    ti = get_current_context()["ti"]
+    name = ti.task_id.split(".")[-1]
+    record("start")
+    try:
+        while name in conf().get("block", ()) and not go_file(name).exists():
+            time.sleep(0.05)
+    except BaseException:
+        record("interrupted")
+        time.sleep(2)  # Slow to stop, so that a lock which is freed too soon shows.
+        raise
+    finally:
+        record("end")
+    if name in conf().get("fail", ()) and ti.try_number == 1:
+        raise RuntimeError("as asked")
+    if name in conf().get("skip", ()):
+        raise AirflowSkipException("as asked")
+
+
+def step(name, **kwargs):
+    return task(work, task_id=name, **kwargs)()
+
+
+def group(group_id="g", **options):
+    return MySqlLockTaskGroup(group_id, **{**LOCK, **options})
+
+
+class Defer(BaseOperator):
+    def execute(self, context):
+        record("start")
+        self.defer(trigger=FileTrigger(str(go_file("defer")), poke_interval=0.5), method_name="resume")
+
+    def resume(self, context, event):
+        record("end")
+
+    def on_kill(self):
+        with suppress(Exception):
+            record("on_kill")
+
+
+class StartInTriggerer(BaseOperator):
+    start_from_trigger = True
+    start_trigger_args = StartTriggerArgs(
+        trigger_cls="airflow.providers.standard.triggers.file.FileTrigger",
+        trigger_kwargs={"filepath": __file__},
+        next_method="resume",
+    )
+
+    def resume(self, context, event):
+        record("end")
+
+
+def poke():
+    record("poke")
+    return go_file("poke").exists()
+
+
+for dag_id, options in {
+    "group_skips": {},
+    "group_waits": {"lock_timeout": None},
+    "group_defers": {"lock_timeout": None, "deferrable": True},
+    "group_fails": {"on_busy": "fail", "default_args": RETRY},
+}.items():
+    with DAG(dag_id):
+        with group(**options) as g:
+            step("a") >> step("b")
+        g >> EmptyOperator(task_id="after")
+        g >> EmptyOperator(task_id="regardless", trigger_rule="all_done")
+
+with DAG("group_single"):
+    locked(step("single"), **LOCK, lock_timeout=None)
+
+with DAG("group_any_rule"), group():
+    step("a") >> [step("cleanup", trigger_rule="all_done"), EmptyOperator(task_id="join", trigger_rule="none_failed")]
+    step("eager", trigger_rule="always")
+
+with DAG("group_shapes"), group():
+
+    @task.branch
+    def pick():
+        return "g.picked"
+
+    @task_group
+    def per_item(item):
+        task(work, task_id="in_mapped_group")(item)
+
+    with TaskGroup("plain"):
+        step("nested")
+    with group("same"):
+        step("in_same")
+    with group("other", lock_name="{{ dag_run.conf.lock }}.other"):
+        step("in_other")
+    task(work, task_id="mapped").expand(item=task(lambda: [1, 2], task_id="items")())
+    per_item.expand(item=[1])
+    pick() >> [step("picked"), step("not_picked")] >> step("join", trigger_rule="none_failed_min_one_success")
+    step("retried", **RETRY)
+    step("skipped")
+
+with DAG("group_own_name"), group():
+    locked(step("a"), **LOCK)
+    task.mysql_lock(work, task_id="b", **LOCK)()
+
+with DAG("group_leaves"), group():
+    Defer(task_id="defer")
+    PythonSensor(task_id="poke", python_callable=poke, mode="reschedule", poke_interval=3)
+    StartInTriggerer(task_id="from_trigger")
+
+with DAG("group_parallel"):
+    with group() as g:
+        step("a") >> step("b")
+        step("c")
+    g >> EmptyOperator(task_id="on_failure", trigger_rule="one_failed")
+    g >> EmptyOperator(task_id="after")
+
+with DAG("group_outside"):
+    with group():
+        b = step("b")
+        step("a") >> b
+    step("outside") >> b
+
+with DAG("group_after"):
+    with group(on_busy="fail") as g:
+        step("a") >> step("b")
+    step("outside") >> g
+
+with DAG("group_branch"):
+    with group(on_busy="fail"):
+        a, b = step("a"), step("b")
+    prepare = EmptyOperator(task_id="prepare")
+    task.branch(lambda: conf()["pick"], task_id="pick")() >> [a, prepare]
+    prepare >> b
+
+with DAG("group_named_by_task"), group(lock_name=task(lambda: [conf()["lock"]], task_id="name")()):
+    step("a")
+
+with DAG("group_dies", default_args=RETRY), group():
+    step("a", retries=0) >> step("later", trigger_rule="all_done")
+    Defer(task_id="defer")
+
+with DAG("group_times_out", dagrun_timeout=timedelta(seconds=45)), group():
+    step("a") >> step("b")
+
+with DAG("group_pool", default_args={"pool": "group_one_slot"}), group():
+    step("a")
+
+with DAG("group_starved"), group(max_idle=5):
+    step("a", pool="group_no_slot")
+
+with DAG("group_paused"), group(max_idle=30):
+    step("a", retries=1, retry_delay=timedelta(seconds=1)) >> step("b")
+
+with DAG("group_wide"), group():
+    task(work, task_id="mapped").expand(item=task(lambda: list(range(conf()["width"])), task_id="items")())
+
+with DAG("group_tested") as tested:
+    with group(deferrable=True) as g:
+        step("a") >> Defer(task_id="defer") >> task(work, task_id="mapped").expand(item=[1, 2])
+        step("eager", trigger_rule="always")
+    g >> locked(step("after"), **LOCK)

@@ -1,0 +1,493 @@
+"""A group holds one lock from before its first task until after its last, under real schedulers."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from datetime import datetime
+
+import pytest
+
+from devstack.runs import checked
+
+HOLD, GATE = "g.lock_hold", "g.lock_gate"
+PATIENCE = 280
+SCENARIOS = {}
+
+
+class Case:
+    """One lock name, the runs that use it, and the diary that their steps keep."""
+
+    def __init__(self, airflow, server, conn_id="mysql"):
+        self.airflow, self.server = airflow, server
+        self.lock = f"group.{uuid.uuid4().hex[:12]}"
+        self.conf = {"lock": self.lock, "conn": conn_id}
+        self.runs = []
+
+    def start(self, dag_id, **conf):
+        self.runs.append(self.airflow.trigger(dag_id, {**self.conf, **conf}))
+        return self.runs[-1]
+
+    def diary(self, run=None, **fields):
+        path = self.airflow.scratch / self.lock
+        lines = map(json.loads, path.read_text().split("\n")[:-1]) if path.exists() else ()
+        wanted = {**fields, "run": run.run_id} if run else fields
+        return [line for line in lines if wanted.items() <= line.items()]
+
+    def reach(self, run, step, event="start", times=1):
+        what = f"{event} of {step}"
+        return run.until(lambda: self.diary(run, step=step, event=event)[times - 1 :], PATIENCE, what)[0]
+
+    def go(self, *steps):
+        for step in steps:
+            (self.airflow.scratch / f"{self.lock}.{step}").touch()
+
+    def holder(self):
+        return self.server.sql("SELECT IS_USED_LOCK(%s)", [self.lock])[0][0]
+
+    def one_hold(self, run):
+        """The session that had the lock at every line which the run wrote."""
+        [holder] = {line["holder"] for line in self.diary(run)}
+        assert holder is not None
+        return holder
+
+    @contextmanager
+    def foreign_holder(self, timeout=0):
+        with self.server.connect() as connection, connection.cursor() as cursor:
+            cursor.execute("SELECT GET_LOCK(%s, %s)", [self.lock, timeout])
+            assert cursor.fetchone() == (1,)
+            yield
+
+    def ends(self, run, state, **members):
+        assert run.wait(PATIENCE) == state, run.describe()
+        states = run.states()
+        assert {name: states.get(f"g.{name}", states.get(name)) for name in members} == members, run.describe()
+
+
+def wait_task(run, task_id, *states):
+    return run.wait_task(task_id, *states, timeout=PATIENCE)
+
+
+def moment(run, task_id, field):
+    return datetime.fromisoformat(run.task(task_id)[field]).timestamp()
+
+
+def side_by_side(scenario):
+    """Make a test of a function that takes a `Case`. The selected ones run several at a time."""
+    SCENARIOS[scenario.__name__] = scenario
+
+    @pytest.mark.timeout(900)
+    def test(outcomes):
+        outcomes[scenario.__name__].result()
+
+    return test
+
+
+@pytest.fixture(scope="module")
+def stack(airflow):
+    airflow.load("group_cases.py", "warehouse_load.py")
+    return airflow
+
+
+@pytest.fixture(scope="module")
+def outcomes(request, stack, mysql):
+    def play(scenario):
+        case = Case(stack, mysql)
+        try:
+            scenario(case)
+        finally:
+            for run in case.runs:  # Or a failed case would keep slots from the others.
+                if run.state in ("queued", "running"):
+                    run.mark_run("failed")
+
+    selected = [item.name for item in request.session.items if item.module is request.module]
+    # A case keeps up to four of the sixteen slots.
+    with ThreadPoolExecutor(4) as pool:
+        yield {name: pool.submit(play, SCENARIOS[name]) for name in selected if name in SCENARIOS}
+        pool.shutdown(cancel_futures=True)
+
+
+@side_by_side
+def test_two_groups_and_a_single_task_never_interleave(case):
+    first = case.start("group_waits", block=["a"])
+    case.reach(first, "a")
+    second, single = case.start("group_waits"), case.start("group_single")
+    for run, waiter in ((second, HOLD), (single, "single")):
+        run.until(lambda run=run, waiter=waiter: "waiting" in run.log(waiter), PATIENCE)
+    case.go("a")
+    for run in (first, second):
+        case.ends(run, "success", a="success", b="success", after="success")
+    case.ends(single, "success")
+    order = [line["run"] for line in sorted(case.diary(), key=lambda line: line["at"])]
+    assert order == sorted(order, key=order.index)
+    assert len({case.one_hold(run) for run in (first, second, single)}) == 3
+    assert case.holder() is None
+
+
+@side_by_side
+def test_busy_lock_skips_the_group_and_later_tasks_follow_their_rules(case):
+    with case.foreign_holder():
+        run = case.start("group_skips")
+        case.ends(run, "success", lock_hold="skipped", a="skipped", b="skipped", after="skipped", regardless="success")
+    assert case.diary() == []
+    assert f"'{case.lock}' is held by" in run.log(HOLD)
+
+
+@pytest.mark.slow
+@side_by_side
+def test_busy_lock_skips_members_of_any_trigger_rule(case):
+    with case.foreign_holder():
+        case.ends(case.start("group_any_rule"), "success", cleanup="skipped", join="skipped", eager="skipped")
+    assert case.diary() == []
+
+
+@pytest.mark.slow
+@side_by_side
+def test_members_of_any_trigger_rule_wait_for_the_lock(case):
+    run = case.start("group_any_rule")
+    case.ends(run, "success", cleanup="success", join="success", eager="success")
+    case.one_hold(run)
+
+
+@pytest.mark.slow
+@side_by_side
+def test_on_busy_fail_fails_the_group_after_its_retries(case):
+    with case.foreign_holder():
+        run = case.start("group_fails")
+        run.until(lambda: "failing, as on_busy asks" in run.log(HOLD, 1), PATIENCE)
+    case.ends(run, "success", a="success", b="success")
+    assert run.task(HOLD)["try_number"] == 2
+    case.one_hold(run)
+
+
+@pytest.mark.slow
+@side_by_side
+def test_error_while_waiting_fails_the_group(case):
+    with case.foreign_holder():
+        run = case.start("group_waits")
+        waiting = "SELECT id FROM information_schema.processlist WHERE state = 'User lock' AND info LIKE %s"
+
+        def interrupt_the_wait():
+            for (session,) in case.server.sql(waiting, [f"%{case.lock}%"]):
+                case.server.sql(f"KILL QUERY {session}")
+            return run.states()[HOLD] == "failed"
+
+        run.until(interrupt_the_wait, PATIENCE)
+        case.ends(run, "failed", a="upstream_failed", after="upstream_failed", regardless="success")
+    assert case.diary() == []
+
+
+@side_by_side
+def test_deferrable_group_waits_without_a_slot(case):
+    with case.foreign_holder():
+        run = case.start("group_defers")
+        run.until(lambda: {state for state in run.states().values() if state} == {"deferred"}, PATIENCE)
+        assert run.states()[HOLD] == run.states()[GATE] == "deferred"
+    case.ends(run, "success", a="success", b="success")
+    case.one_hold(run)
+
+
+@side_by_side
+def test_members_of_every_shape_run_under_one_hold(case):
+    run = case.start("group_shapes", fail=["retried"], skip=["skipped"])
+    case.ends(run, "success", not_picked="skipped", skipped="skipped", join="success", retried="success")
+    assert sorted(line["step"] for line in case.diary(event="start")) == [
+        *("in_mapped_group", "in_other", "in_same", "join", "mapped", "mapped"),
+        *("nested", "picked", "retried", "retried", "skipped"),
+    ]
+    case.one_hold(run)
+    assert case.holder() is None
+
+
+@pytest.mark.slow
+@side_by_side
+def test_members_locked_with_the_groups_name_run_and_take_turns(case):
+    run = case.start("group_own_name", block=["a", "b"])
+    run.until(lambda: case.diary() and "; waiting" in run.log("g.a") + run.log("g.b"), PATIENCE)
+    case.go("a", "b")
+    case.ends(run, "success", a="success", b="success")
+    assert [line["event"] for line in case.diary()] == ["start", "end", "start", "end"]
+    case.one_hold(run)
+
+
+@side_by_side
+def test_lock_stays_held_while_members_defer_and_reschedule(case):
+    run = case.start("group_leaves")
+    wait_task(run, "g.from_trigger")
+    wait_task(run, "g.defer", "deferred")
+    wait_task(run, "g.poke", "up_for_reschedule")
+    holder = case.holder()
+    case.go("defer", "poke")
+    case.ends(run, "success", defer="success", poke="success", from_trigger="success")
+    assert case.one_hold(run) == holder
+    assert case.diary(event="on_kill") == []
+
+
+@side_by_side
+def test_failed_member_fails_the_run_and_the_lock_outlasts_the_rest(case):
+    run = case.start("group_parallel", fail=["a"], block=["c"])
+    wait_task(run, "on_failure")
+    assert case.holder() == case.reach(run, "c")["holder"]
+    case.go("c")
+    case.ends(
+        run, "failed", a="failed", b="upstream_failed", c="success", on_failure="success", after="upstream_failed"
+    )
+    case.one_hold(run)
+    assert case.holder() is None
+
+
+@pytest.mark.slow
+@side_by_side
+def test_lock_is_not_taken_before_a_members_outside_upstream_is_done(case):
+    run = case.start("group_outside")
+    case.ends(run, "success", a="success", b="success")
+    assert case.reach(run, "outside", "end")["holder"] is None
+    assert moment(run, "outside", "end_date") < moment(run, HOLD, "start_date")
+
+
+@pytest.mark.slow
+@side_by_side
+def test_outside_failure_stops_only_the_members_that_need_it(case):
+    case.ends(case.start("group_outside", fail=["outside"]), "failed", a="success", b="upstream_failed")
+
+
+@pytest.mark.slow
+@side_by_side
+def test_busy_lock_does_not_hide_an_outside_failure(case):
+    with case.foreign_holder():
+        case.ends(case.start("group_outside", fail=["outside"]), "failed", a="skipped", b="upstream_failed")
+
+
+@pytest.mark.slow
+@side_by_side
+def test_group_with_nothing_to_run_does_not_ask_for_the_lock(case):
+    with case.foreign_holder():
+        case.ends(case.start("group_after", skip=["outside"]), "success", a="skipped", b="skipped")
+
+
+@pytest.mark.slow
+@side_by_side
+def test_branch_before_the_group_picks_members_as_usual(case):
+    run = case.start("group_branch", pick="prepare")
+    case.ends(run, "success", a="skipped", b="success", lock_hold="success")
+    assert case.reach(run, "b")["holder"] is not None
+
+
+@pytest.mark.slow
+@side_by_side
+def test_a_task_can_name_the_lock(case):
+    run = case.start("group_named_by_task")
+    case.ends(run, "success", a="success")
+    case.one_hold(run)
+
+
+def holder_dies(case, kill):
+    run = case.start("group_dies", block=["a"])
+    case.reach(run, "a")
+    wait_task(run, "g.defer", "deferred")
+    waiter = case.start("group_single")
+    waiter.until(lambda: "waiting" in waiter.log("single"), PATIENCE)
+    kill(run)
+    case.ends(waiter, "success")
+    assert case.reach(run, "a", "interrupted")["at"] < case.reach(run, "a", "end")["at"]
+    assert case.reach(run, "a", "end")["at"] < case.reach(waiter, "single")["at"]
+    case.go("defer")
+    case.ends(run, "failed", lock_hold="failed", a="failed", later="failed", defer="failed")
+    assert case.diary(step="later") == case.diary(step="defer", event="end") == []
+    assert "does not hold its lock" in run.log("g.later")
+
+
+@side_by_side
+def test_killed_session_stops_members_before_the_next_holder(case):
+    holder_dies(case, lambda run: case.server.sql(f"KILL {case.holder()}"))
+
+
+@pytest.mark.slow
+@side_by_side
+def test_killed_worker_stops_members_before_the_next_holder(case):
+    holder_dies(case, lambda run: os.kill(run.task(HOLD)["pid"], signal.SIGKILL))
+
+
+def stops_then_frees(case, run):
+    """Even a plain GET_LOCK client, which knows nothing of markers, comes after the member."""
+    with case.foreign_holder(timeout=PATIENCE):
+        freed_at = time.time()
+    assert case.reach(run, "a", "interrupted")["at"] < case.reach(run, "a", "end")["at"] < freed_at
+    case.ends(run, "failed", b="skipped")
+
+
+@side_by_side
+def test_run_marked_failed_stops_members_then_frees_the_lock(case):
+    run = case.start("group_skips", block=["a"])
+    case.reach(run, "a")
+    run.mark_run("failed")
+    stops_then_frees(case, run)
+
+
+@pytest.mark.slow
+@side_by_side
+def test_dagrun_timeout_stops_members_then_frees_the_lock(case):
+    run = case.start("group_times_out", block=["a"])
+    case.reach(run, "a")
+    stops_then_frees(case, run)
+
+
+@pytest.mark.slow
+@side_by_side
+def test_cleared_member_waits_for_the_lock_and_runs_under_it(case):
+    run = case.start("group_skips")
+    case.ends(run, "success")
+    with case.foreign_holder():
+        run.clear("g.b")
+        run.until(lambda: "; waiting" in run.log("g.b", 2), PATIENCE)
+        released_at = time.time()
+    again = case.reach(run, "b", times=2)
+    assert again["at"] > released_at
+    assert again["holder"] is not None
+    case.ends(run, "success", b="success")
+
+
+@pytest.mark.slow
+@side_by_side
+def test_member_cleared_after_a_skipped_group_never_skips(case):
+    with case.foreign_holder():
+        run = case.start("group_skips")
+        case.ends(run, "success", a="skipped")
+        run.clear("g.a")
+        run.until(lambda: "; waiting" in run.log("g.a", 1), PATIENCE)
+    case.ends(run, "success", a="success")
+    case.one_hold(run)
+
+
+@pytest.mark.slow
+@side_by_side
+def test_member_cleared_after_the_holder_died_runs_under_the_lock(case):
+    run = case.start("group_skips", block=["a"])
+    case.server.sql(f"KILL {case.reach(run, 'a')['holder']}")
+    case.ends(run, "failed", a="failed")
+    case.go("a")
+    run.clear("g.a", downstream=True)
+    assert case.reach(run, "b")["holder"] is not None
+    case.ends(run, "failed", lock_hold="failed", a="success", b="success")
+
+
+@pytest.mark.slow
+@side_by_side
+def test_cleared_member_that_defers_keeps_the_lock_throughout(case):
+    case.go("defer", "poke")
+    run = case.start("group_leaves")
+    case.ends(run, "success")
+    run.clear("g.defer")
+    assert case.reach(run, "defer", "start", 2)["holder"] == case.reach(run, "defer", "end", 2)["holder"] is not None
+    case.ends(run, "success", defer="success")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("helpers", [[HOLD], [HOLD, GATE]], ids=["hold", "hold_and_gate"])
+def test_members_cleared_with_the_hold_task_share_one_hold(stack, mysql, helpers):
+    case = Case(stack, mysql)
+    run = case.start("group_skips")
+    case.ends(run, "success")
+    (stack.scratch / case.lock).unlink()
+    body = {"dag_run_id": run.run_id, "task_ids": [*helpers, "g.a", "g.b"], "only_failed": False, "dry_run": False}
+    checked(stack.api.post(f"/api/v2/dags/{run.dag_id}/clearTaskInstances", json=body))
+    case.reach(run, "b", "end")
+    case.ends(run, "success", a="success", b="success")
+    case.one_hold(run)
+
+
+@pytest.mark.slow
+@side_by_side
+def test_pool_in_default_args_does_not_catch_the_holder(case):
+    case.airflow.create_pool("group_one_slot", 1)
+    run = case.start("group_pool")
+    case.ends(run, "success", a="success")
+    assert run.task("g.a")["pool"] == "group_one_slot"
+
+
+@side_by_side
+def test_group_whose_member_gets_no_slot_fails_and_frees_the_lock(case):
+    case.airflow.create_pool("group_no_slot", 0)
+    run = case.start("group_starved")
+    assert wait_task(run, HOLD) == "failed"
+    assert "has run for 5 s (max_idle). They may be waiting for a slot" in run.log(HOLD)
+    assert case.holder() is None
+    checked(case.airflow.api.patch("/api/v2/pools/group_no_slot", params={"update_mask": "slots"}, json={"slots": 1}))
+    case.ends(run, "failed")
+    assert case.diary() == []
+
+
+@pytest.mark.slow
+@side_by_side
+def test_paused_dag_frees_the_lock_even_with_a_retry_due(case):
+    run = case.start("group_paused", block=["a"], fail=["a"])
+    case.reach(run, "a")
+    case.airflow.pause("group_paused")
+    case.go("a")
+    assert wait_task(run, HOLD) == "failed"
+    assert "Its DAG is paused" in run.log(HOLD)
+    assert case.holder() is None
+    case.airflow.pause("group_paused", False)
+    case.ends(run, "failed", a="failed", b="upstream_failed")
+    assert len(case.diary(event="start")) == 1
+
+
+@side_by_side
+def test_example_dag_runs(case):
+    run = case.airflow.trigger("warehouse_load", {"seconds": 0})
+    case.ends(run, "success", announce="success")
+    assert set(run.states().values()) == {"success"}
+
+
+@pytest.mark.slow
+def test_null_from_mariadb_fails_the_group_and_a_free_lock_runs_it(stack, mariadb):
+    case = Case(stack, mariadb, "mariadb")
+    SCENARIOS["test_error_while_waiting_fails_the_group"](case)
+    assert "NULL" in case.runs[0].log(HOLD)
+    run = case.start("group_skips")
+    case.ends(run, "success", a="success", b="success")
+    case.one_hold(run)
+
+
+@pytest.mark.slow
+def test_dag_test_runs_the_group_under_one_hold(stack, mysql):
+    case = Case(stack, mysql)
+    case.go("defer")
+    # Paused, or the stack's schedulers would take part in the run.
+    stack.pause("group_tested")
+    script = f"from group_cases import tested; print('ended', tested.test(run_conf={case.conf!r}).state)"
+    result = subprocess.run(
+        [sys.executable, "-c", script], env=stack.env, cwd=stack.home / "dags", capture_output=True, text=True
+    )
+    assert "ended success" in result.stdout, result.stdout[-5000:] + result.stderr[-5000:]
+    *members, after = case.diary(event="end")
+    assert sorted(line["step"] for line in members) == ["a", "defer", "eager", "mapped", "mapped"]
+    [holder] = {line["holder"] for line in members}
+    assert None not in (holder, after["holder"])
+    assert holder != after["holder"]
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+def test_200_mapped_members_cost_the_api_server_no_more_than_two(stack, mysql):
+    def holder_requests_per_second(width):
+        case = Case(stack, mysql)
+        log = stack.home / "api-server.log"
+        offset = log.stat().st_size
+        run = case.start("group_wide", width=width)
+        assert run.wait(1500) == "success"
+        assert len(case.diary(event="end")) == width
+        case.one_hold(run)
+        lines = [line for line in log.read_bytes()[offset:].decode().splitlines() if "group_wide" in line]
+        requests = sum("task-instances/count" in line for line in lines)
+        assert requests
+        return requests / (moment(run, HOLD, "end_date") - moment(run, HOLD, "start_date"))
+
+    rates = [holder_requests_per_second(width) for width in (2, 200)]
+    print("The holder's requests a second, with 2 and 200 members:", rates)
+    assert max(rates) < 3.5  # At most three a look, and a look a second.
