@@ -11,8 +11,7 @@ from airflow_provider_mysqllock._core.work import THREAD_PREFIX
 _DELAY = 0.1
 """A task that is done sooner than this is gone before anyone could look, and pays for nothing."""
 
-_running: dict[int, "Publisher"] = {}
-"""By process id, so that a forked child finds none."""
+_running: list["Publisher"] = []
 
 
 class Publisher:
@@ -25,13 +24,20 @@ class Publisher:
         self._thread = threading.Thread(target=self._run, name=f"{THREAD_PREFIX}report", daemon=True)
 
     def start(self) -> None:
-        _running[os.getpid()] = self
+        _running.append(self)
         self._thread.start()
 
     def stop(self) -> None:
-        if _running.pop(os.getpid(), None):
+        if self in _running:
+            _running.remove(self)
             self._done.set()
             self._thread.join()
+
+    @staticmethod
+    def stop_all() -> None:
+        """Before a task's last word, which none of them may overwrite."""
+        for publisher in _running[:]:
+            publisher.stop()
 
     def flush(self) -> None:
         with self._mutex:
@@ -47,9 +53,9 @@ class Publisher:
 def _finish_before_fork() -> None:
     """A forked child shares the task's one socket to Airflow, and could read the answer to our call."""
     caller = sys._getframe().f_back
-    starts_a_program = caller and caller.f_globals.get("__name__") == "subprocess"
-    if not starts_a_program and (publisher := _running.get(os.getpid())):
-        publisher.flush()
+    if not (caller and caller.f_globals.get("__name__") == "subprocess"):  # That one only starts a program.
+        for publisher in _running:
+            publisher.flush()
 
 
-os.register_at_fork(before=_finish_before_fork)
+os.register_at_fork(before=_finish_before_fork, after_in_child=_running.clear)

@@ -1,7 +1,8 @@
-"""Tell people what became of a task's lock: in its log, the metrics, the run's note and the Locks page."""
+"""Tell people what became of a task's lock: in its log, the metrics, and a record for the page and the note."""
 
 import logging
 import os
+import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -17,12 +18,17 @@ from airflow_provider_mysqllock._airflow import records
 from airflow_provider_mysqllock._core import inspection
 from airflow_provider_mysqllock._core.names import LockName, describe, run_tag_prefix
 from airflow_provider_mysqllock._core.record import XCOM_KEY, Record, State
+from airflow_provider_mysqllock._core.session import HolderGoneError
 from airflow_provider_mysqllock._publisher import Publisher
 from airflow_provider_mysqllock.errors import LockBusyError, LockLostError
 from airflow_provider_mysqllock.hooks import MySqlLockHook
 from airflow_provider_mysqllock.links import MySqlLockLink
 
 log = logging.getLogger(__name__)
+
+_published: dict["Report", Record] = {}
+"""What this process's task has said while it runs. A locked task in a locked group has two reports."""
+_writing = threading.Lock()
 
 
 class Report:
@@ -35,7 +41,6 @@ class Report:
         self._pid = os.getpid()
         self._asked_at = context["ti"].start_date.timestamp() if records.was_deferred(context) else time.time()
         self._acquired_at: float | None = None
-        self._published: Record | None = None
         self._publisher = Publisher(self._publish)
 
     def __enter__(self) -> None:
@@ -52,7 +57,7 @@ class Report:
                 self._count("lost")
         elif isinstance(error, LockBusyError):
             self._count("busy")
-        elif isinstance(error, Exception):
+        elif isinstance(error, Exception) and not isinstance(error, HolderGoneError):  # The group handles that.
             self._count("error")
         self._publisher.stop()
 
@@ -67,19 +72,15 @@ class Report:
     def deferred(self, busy: LockBusyError) -> None:
         log.info("%s; waiting in the triggerer.", busy)
         self._count("deferred")
-        self._publisher.stop()
+        Publisher.stop_all()
         self._write(self._record("deferred", self._asked_at))
 
     def skipped(self, busy: LockBusyError) -> None:
-        from airflow_provider_mysqllock._notes import note_skip
-
         self._count("skipped")
-        self._publisher.stop()
+        Publisher.stop_all()
         record = self._record("skipped", time.time())
         names = (busy.lock_name,) if busy.lock_name else record.names
-        self._write(replace(record, names=names, holder=getattr(busy, "holder", None)))
-        with _best_effort("add the skip to the run's note"):
-            note_skip(self._context, self._hook, str(busy))
+        self._write(replace(record, names=names, holder=getattr(busy, "holder", None), reason=str(busy)))
 
     def _publish(self) -> bool:
         """Say that the task waits or holds, once its sessions are open. True when it has said that it holds."""
@@ -94,23 +95,28 @@ class Report:
                 inspection.stamp(session.marker, session.main_id, time.time() - acquired_at)
         tag = f"{run_tag_prefix(session.settings.run or '')}{session.main_id}"
         record = replace(record, sessions=(session.main_id, session._marker_id), tag=tag)
-        if record != self._published:
-            self._write(record)
-            if not self._published:  # Airflow itself stores a task's links only when the task ends.
-                with _best_effort("link the task to the Locks page"):
-                    link = MySqlLockLink()
-                    records.push_xcom(self._context, link.xcom_key, link.get_link(None, ti_key=self._context["ti"]))
-            self._published = record
+        with _writing:
+            if record != _published.get(self):
+                first = not _published
+                _published[self] = record
+                self._write(*_published.values())
+                if first:  # Airflow itself stores a task's links only when the task ends.
+                    self._write_link()
         return acquired_at is not None
 
     def _record(self, state: State, since: float) -> Record:
         names = tuple(name.text for name in self._names)
         return Record(state, since, self._context["ti"].try_number, self._hook.get_conn_id(), names)
 
-    def _write(self, record: Record) -> None:
+    def _write(self, *told: Record) -> None:
         with _best_effort("tell the Locks page about this task"):
-            value = asdict(record) | {"names": list(record.names), "sessions": list(record.sessions)}
+            value = [asdict(one) | {"names": list(one.names), "sessions": list(one.sessions)} for one in told]
             records.push_xcom(self._context, XCOM_KEY, value)
+
+    def _write_link(self) -> None:
+        with _best_effort("link the task to the Locks page"):
+            link = MySqlLockLink()
+            records.push_xcom(self._context, link.xcom_key, link.get_link(None, ti_key=self._context["ti"]))
 
     def _count(self, event: str) -> None:
         with _best_effort("send a metric"):

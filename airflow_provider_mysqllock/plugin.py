@@ -1,8 +1,9 @@
-"""The Airflow plugin that serves the Locks page. Every task process imports this, so the page loads on first use."""
+"""The plugin that serves the Locks page and notes skips. Every task process imports this, so both load late."""
 
 from typing import Any
 from urllib.parse import quote
 
+from airflow.listeners import hookimpl
 from airflow.sdk.plugins_manager import AirflowPlugin
 
 from airflow_provider_mysqllock._urls import APP_PREFIX, PAGE_ROUTE, ui_path
@@ -22,10 +23,23 @@ def _icon(colour: str) -> str:
     )
 
 
+class _RunListener:
+    """Airflow logs what a listener raises, and goes on."""
+
+    @hookimpl
+    def on_dag_run_success(self, dag_run: Any) -> None:
+        from airflow_provider_mysqllock._notes import note_skips
+
+        note_skips(dag_run)
+
+    on_dag_run_failed = on_dag_run_success
+
+
 class MySqlLockPlugin(AirflowPlugin):
     name = "mysqllock"
 
     def __init__(self) -> None:
+        self.listeners = [_RunListener()]
         self.fastapi_apps = [{"name": "MySQL locks", "app": _app, "url_prefix": f"/{APP_PREFIX}"}]
         self.external_views = [
             {

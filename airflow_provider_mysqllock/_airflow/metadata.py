@@ -1,9 +1,9 @@
-"""Read task instances and their records from Airflow's database: in the API server and the CLI, never in a task.
+"""Read task instances and their records from Airflow's database: never in a task.
 
 No query's cost grows with Airflow's history. Each finds task instances through an index, and only then their XComs.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -11,10 +11,12 @@ from typing import Any
 
 from airflow.models import xcom
 from airflow.models.connection import Connection
+from airflow.models.dagrun import DagRunNote
 from airflow.models.taskinstance import TaskInstance
 from airflow.utils.session import create_session
 from pydantic import TypeAdapter
-from sqlalchemy import and_, or_, select
+from sqlalchemy import and_, insert, or_, select, update
+from sqlalchemy.orm import object_session
 
 from airflow_provider_mysqllock._core.inspection import TaskIdentity
 from airflow_provider_mysqllock._core.names import LockName, parse_names
@@ -25,13 +27,14 @@ RECENT_TASKS = 10_000
 CLOCK_SLACK = 2
 
 TI: Any = TaskInstance
-_RECORD = TypeAdapter(Record)
+_RECORDS = TypeAdapter(list[Record])
 
 
 @dataclass(frozen=True)
 class TaskRow:
+    """A task instance with one of its records, or with none."""
+
     task: TaskIdentity
-    state: str | None
     host: str | None
     started: float | None
     ended: float | None
@@ -50,7 +53,7 @@ def live_tasks() -> list[TaskRow]:
 
 
 def latest_skips(limit: int) -> list[TaskRow]:
-    said_skipped = _record()["state"].as_string() == "skipped"
+    said_skipped = _record()[(0, "state")].as_string() == "skipped"
     query = _tasks().where(_is_recent(), TI.state == "skipped", said_skipped)
     return _rows(query.order_by(TI.last_heartbeat_at.desc()).limit(limit))
 
@@ -66,9 +69,34 @@ def ended_tasks(running_at: Collection[float]) -> list[TaskRow]:
     return _rows(_tasks().where(_is_recent(), or_(*spans)))
 
 
-def one_task(key: Mapping[str, object]) -> TaskRow | None:
+def one_task(key: Mapping[str, object]) -> list[TaskRow]:
     """By ``dag_id``, ``run_id``, ``task_id`` and ``map_index``."""
-    return next(iter(_rows(_tasks().where(*(getattr(TI, column) == value for column, value in key.items())))), None)
+    return _rows(_tasks().where(*(getattr(TI, column) == value for column, value in key.items())))
+
+
+def skips_of(dag_run: Any) -> list[TaskRow]:
+    """In the scheduler's transaction, which a session of our own would commit."""
+    if (session := object_session(dag_run)) is None:
+        return []
+    ran = TI.last_heartbeat_at.is_not(None)
+    query = _tasks().where(TI.dag_id == dag_run.dag_id, TI.run_id == dag_run.run_id, TI.state == "skipped", ran)
+    return [row for row in _parse_rows(session.execute(query)) if row.record and row.record.state == "skipped"]
+
+
+def edit_note(dag_run: Any, edit: Callable[[str], str]) -> None:
+    """Under a savepoint, so that a failure costs the scheduler nothing. An edit by someone meanwhile wins."""
+    session: Any = object_session(dag_run)
+    session.flush()
+    database, ours = session.connection(), DagRunNote.dag_run_id == dag_run.id
+    # Not the session's savepoint, whose release the scheduler takes for a forbidden commit.
+    with database.begin_nested():
+        old = database.execute(select(DagRunNote.content).where(ours)).first()
+        if old is None:
+            database.execute(insert(DagRunNote).values(dag_run_id=dag_run.id, content=edit("")))
+        else:
+            unchanged = DagRunNote.content == old.content
+            database.execute(update(DagRunNote).where(ours, unchanged).values(content=edit(old.content or "")))
+    session.expire(dag_run, ["dag_run_note"])
 
 
 def connection(conn_id: str) -> Any:
@@ -98,27 +126,32 @@ def _record() -> Any:
 
 def _tasks() -> Any:
     identity = (TI.dag_id, TI.task_id, TI.run_id, TI.map_index, TI.try_number)
-    return select(*identity, TI.state, TI.hostname, TI.start_date, TI.end_date, _record())
+    return select(*identity, TI.hostname, TI.start_date, TI.end_date, _record())
 
 
 def _rows(query: Any) -> list[TaskRow]:
     with create_session() as session:
-        found = session.execute(query).all()
+        return _parse_rows(session.execute(query))
+
+
+def _parse_rows(found: Any) -> list[TaskRow]:
     rows = []
-    for *identity, state, host, start, end, value in found:
+    for *identity, host, start, end, value in found:
         task = TaskIdentity(*identity)
-        times = (date.timestamp() if date else None for date in (start, end))
-        rows.append(TaskRow(task, state, host, next(times), next(times), *_parse(value, task)))
+        started, ended = (date.timestamp() if date else None for date in (start, end))
+        rows += [TaskRow(task, host, started, ended, *told) for told in _parse(value, task) or [(None, ())]]
     return rows
 
 
-def _parse(value: object, task: TaskIdentity) -> tuple[Record | None, tuple[LockName, ...]]:
+def _parse(value: object, task: TaskIdentity) -> Sequence[tuple[Record | None, tuple[LockName, ...]]]:
     """Anyone may edit an XCom, and an earlier try's may still be there."""
     with suppress(ValueError, OverflowError, OSError):
-        if value and (record := _RECORD.validate_python(value)).try_number == task.try_number:
-            _date(record.since)
-            return record, parse_names(record.names)
-    return None, ()
+        return [
+            (record, parse_names(record.names))
+            for record in _RECORDS.validate_python(value or [])
+            if record.try_number == task.try_number and _date(record.since)
+        ]
+    return []
 
 
 def _date(moment: float) -> datetime:

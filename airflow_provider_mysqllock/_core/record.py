@@ -10,6 +10,7 @@ from typing import Literal
 from airflow_provider_mysqllock._core.inspection import Holder
 
 XCOM_KEY = "_mysqllock"
+"""Its value is a list of records: a locked task in a locked group has two. A skip stands alone."""
 
 State = Literal["waiting", "deferred", "holding", "member", "skipped"]
 
@@ -28,3 +29,5 @@ class Record:
     """A lock that the main session holds for as long as it lasts. Connection ids repeat across servers; this cannot."""
     holder: Holder | None = None
     """Who caused a skip."""
+    reason: str = ""
+    """The skip's reason, as the log has it."""

@@ -23,11 +23,11 @@ def gather(
     users = [*running, *skipped]
     # The names of the latest skips are asked about too, or a lock that another program sits on would not show.
     asked = list(skipped)
-    if task and (row := metadata.one_task(task)) and row.record:
-        focus = list(row.names)
+    for row in metadata.one_task(task) if task else ():
+        focus += row.names
         users.append(row)
         asked.append(row)
-        if row.record.state == "skipped" and row not in skipped:
+        if row.record and row.record.state == "skipped" and row not in skipped:
             skipped.append(row)
     also = {
         conn_id: [*filter(None, [name])]

@@ -67,7 +67,7 @@ def read(wire: Wire, conn_id: str, live: Sequence[TaskRow], also: Collection[Loc
             holder = parties.of_task(holding, None if record.state == "waiting" else record.since)
         elif entry.holder_id:
             # Two deployments can run tasks of the same identity. Ours is not the holder if it waits for this lock.
-            candidates = (row for row in live if not any(row is other for other, _ in entry.tasks))
+            candidates = (row for row in live if all(row.task != other.task for other, _ in entry.tasks))
             holder = parties.of_holder(strangers[entry.holder_id], now, candidates)
         others = sorted((task for task in entry.tasks if task[0] is not holding), key=lambda task: task[1].since)
         members = [parties.of_task(row, record.since) for row, record in others if record.state == "member"]

@@ -1,0 +1,29 @@
+"""Holders, waiters and skippers for the Locks page. A run's conf gives `lock` and `conn`."""
+
+import os
+import time
+from pathlib import Path
+
+from airflow.sdk import DAG, task
+
+LOCK = {"lock_name": "{{ dag_run.conf.lock }}", "mysql_conn_id": "{{ dag_run.conf.conn }}", "lease": 60}
+
+
+def work(run_id):
+    print("At work.")
+    while not Path(os.environ["SCRATCH_DIR"], f"{run_id}.done").exists():
+        time.sleep(0.2)
+
+
+for dag_id, options in {
+    "observed_holder": {},
+    "secret_holder": {},
+    "observed_waiter": {"lock_timeout": None},
+    "observed_deferred": {"lock_timeout": None, "deferrable": True},
+}.items():
+    with DAG(dag_id):
+        task.mysql_lock(work, **LOCK, **options)()
+
+with DAG("observed_skipper"):
+    for task_id in ("work", "sibling"):
+        task.mysql_lock(work, task_id=task_id, **LOCK)()

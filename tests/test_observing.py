@@ -1,0 +1,386 @@
+"""One busy moment under a real Airflow, as the page, its API, the CLI, logs, notes and metrics show it.
+
+The accounts have no grants. The tests at the end of the file change the scene.
+"""
+
+import json
+import re
+import socket
+import threading
+from types import SimpleNamespace
+from urllib.parse import urlsplit
+
+import httpx
+import pytest
+import yaml
+from playwright.sync_api import expect
+
+from devstack import HOST, ROOT, browser
+from devstack.airflow import AirflowStack
+from devstack.network import FaultyNetwork
+from devstack.runs import checked
+from devstack.servers import NotInstalledError, free_port
+from devstack.wait import until
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
+
+IMG = "<img src=x onerror=alert(1)>"
+LINK = "[x](y)"
+NAMES = {"mysql": IMG, "mariadb": LINK}
+on_both = pytest.mark.parametrize("conn", NAMES)
+expect.set_options(timeout=90_000)
+
+
+@pytest.fixture(scope="module")
+def statsd():
+    listener = SimpleNamespace(lines=[])
+    with socket.socket(type=socket.SOCK_DGRAM) as udp:
+        udp.bind((HOST, 0))
+        listener.port = udp.getsockname()[1]
+
+        def listen():
+            while packet := udp.recv(65536):
+                listener.lines += [line for line in packet.decode().splitlines() if ".mysqllock." in line]
+
+        thread = threading.Thread(target=listen, daemon=True)
+        thread.start()
+        yield listener
+        udp.sendto(b"", udp.getsockname())
+        thread.join()
+
+
+@pytest.fixture(scope="module")
+def flaky(mariadb):
+    with FaultyNetwork(mariadb) as network:
+        yield network
+
+
+@pytest.fixture(scope="module")
+def stack(mysql, mariadb, flaky, statsd):
+    with AirflowStack(
+        mysql,
+        [ROOT / "tests" / "dags"],
+        connections={
+            "mysql": mysql.connection_json("nogrants"),
+            "flaky": mariadb.connection_json("nogrants", port=flaky.port),
+            "unlisted": mariadb.connection_json("app"),
+            "granted": mysql.connection_json("admin"),
+            "closed": mysql.connection_json(port=free_port()),
+        },
+        schedulers=1,
+        parallelism=16,
+        config={
+            "mysqllock.conn_ids": " mysql, mariadb,flaky,",
+            "core.auth_manager": "observed_auth.SecretsForAdmins",
+            "metrics.statsd_on": True,
+            "metrics.statsd_host": HOST,
+            "metrics.statsd_port": statsd.port,
+            "metrics.statsd_influxdb_enabled": True,  # For the tags.
+        },
+        env={"PYTHONPATH": str(ROOT / "tests" / "dags")},
+        users={"viewer": "viewer"},
+    ) as stack:
+        # This one lives in the metadata database.
+        fields = json.loads(mariadb.connection_json("nogrants")) | {"connection_id": "mariadb", "extra": None}
+        checked(stack.api.post("/api/v2/connections", json=fields))
+        stack.load("observed.py")
+        yield stack
+
+
+def overview(client, **params):
+    return checked(client.get("/mysqllock/api/locks", params=params))
+
+
+def lock_named(client, name):
+    return next((lock for lock in overview(client)["locks"] if lock["name"] == name), None)
+
+
+def start(stack, dag_id, conn, lock, run_id=None, **fields):
+    return stack.trigger(dag_id, {"lock": lock, "conn": conn}, dag_run_id=run_id or f"{dag_id}.{conn}", **fields)
+
+
+def finish(run):
+    (run.stack.scratch / f"{run.run_id}.done").touch()
+    return run.wait(300)
+
+
+@pytest.fixture(scope="module")
+def scene(stack, mysql):
+    assert overview(stack.api)["locks"] == []
+    holders = {conn: start(stack, "observed_holder", conn, name) for conn, name in NAMES.items()}
+    secret = start(stack, "secret_holder", "mysql", "shared.with.secret")
+    start(stack, "secret_holder", "mariadb", "secret.customer")
+    unlisted = start(stack, "observed_holder", "unlisted", "elsewhere")
+    broken = start(stack, "observed_holder", "closed", "unreachable")
+    secret.until(
+        lambda: sum(bool((lock["holder"] or {}).get("since")) for lock in overview(stack.api)["locks"]) == 4, 300
+    )
+    with mysql.connect(user="nogrants") as foreign:
+        foreign.query("DO GET_LOCK('cron.job', 0), GET_LOCK('Only.Foreign', 0)")
+        waiters = {conn: start(stack, "observed_waiter", conn, name) for conn, name in NAMES.items()}
+        deferred = start(stack, "observed_deferred", "mysql", IMG)
+        skippers = {conn: start(stack, "observed_skipper", conn, name, note="Mine.") for conn, name in NAMES.items()}
+        skippers["secret"] = start(stack, "observed_holder", "mysql", "shared.with.secret", "behind_secret")
+        skippers["foreign"] = start(stack, "observed_holder", "mysql", "cron.job", "behind_foreign")
+        for run in (*skippers.values(), broken):
+            run.wait(300)
+        deferred.wait_task("work", "deferred", timeout=300)
+        unlisted.until(lambda: overview(stack.api)["unlisted"])
+        deferred.until(lambda: sum(len(lock["waiters"]) for lock in overview(stack.api)["locks"]) == 3, 300)
+        yield SimpleNamespace(holders=holders, waiters=waiters, deferred=deferred, skippers=skippers, foreign=foreign)
+
+
+@pytest.fixture(scope="module")
+def page(stack, scene):
+    try:
+        with browser.logged_in(stack, "admin") as page:
+            yield page
+    except NotInstalledError as error:
+        pytest.skip(str(error))
+
+
+def locks_frame(page):
+    return page.frame_locator("iframe[title=Locks]")
+
+
+def rows(page, section, name):
+    return locks_frame(page).locator(f"#{section} tbody").filter(has_text=name)
+
+
+def expect_log_of(page, run):
+    expect(page).to_have_url(re.compile(re.escape(f"/dags/{run.dag_id}/runs/{run.run_id}/tasks/work")))
+    expect(page.locator("iframe[title=Locks]")).to_have_count(0)
+    expect(page.get_by_role("link", name="Logs")).to_be_visible()
+
+
+@on_both
+def test_the_api_has_the_holder_that_the_server_has_and_its_waiters(request, stack, scene, conn):
+    lock = lock_named(stack.api, NAMES[conn])
+    holder = lock["holder"]
+    assert request.getfixturevalue(conn).sql("SELECT IS_USED_LOCK(%s)", [NAMES[conn]]) == [(holder["connection_id"],)]
+    assert holder["task"] == {
+        "dag_id": "observed_holder",
+        "task_id": "work",
+        "run_id": scene.holders[conn].run_id,
+        "map_index": -1,
+        "try_number": 1,
+    }
+    expected = {(scene.waiters[conn].run_id, False)} | ({(scene.deferred.run_id, True)} if conn == "mysql" else set())
+    assert {(waiter["task"]["run_id"], waiter["deferred"]) for waiter in lock["waiters"]} == expected
+    assert all(waiter["since"] > holder["since"] for waiter in lock["waiters"])
+
+
+def test_a_waiters_log_and_a_skips_reason_name_the_holder(stack, scene):
+    holders = {
+        "mysql": rf"observed_holder\.work \(run observed_holder\.mysql, try 1, {re.escape(socket.gethostname())}",
+        "mariadb": rf"MySQL connection {lock_named(stack.api, LINK)['holder']['connection_id']} \(nogrants@\S+",
+    }
+    for conn, holder in holders.items():
+        said = rf"Lock '{re.escape(NAMES[conn])}' is held by {holder}, for \d+ (s|min)\)"
+        assert re.search(said + "; waiting", scene.waiters[conn].log("work"))
+        assert re.search(said + "; skipping", scene.skippers[conn].log("work"))
+
+
+@on_both
+def test_the_note_keeps_what_was_there_and_gains_each_skip_as_text(page, scene, conn):
+    run = scene.skippers[conn]
+    first, *lines = run.note.split("\n\n")
+    assert first == "Mine."
+    assert scene.skippers["foreign"].note.startswith("Skipped `work`: `Lock 'cron.job' is held by MySQL connection")
+    assert sorted(line.split(" is held by ")[0] for line in lines) == [
+        f"Skipped `{task}`: `Lock '{NAMES[conn]}'" for task in ("sibling", "work")
+    ]
+    page.goto(f"/dags/{run.dag_id}/runs/{run.run_id}")
+    expect(page.locator("code").filter(has_text=f"Lock '{NAMES[conn]}' is held by").first).to_be_attached()
+    expect(page.locator("img[src=x], a[href=y]")).to_have_count(0)
+
+
+def test_the_page_shows_holders_and_waiters_as_text_and_leads_to_their_logs(page, stack, scene):
+    requests, dialogs = [], []
+    page.on("request", lambda request: request.frame.parent_frame and requests.append(request.url))
+    page.on("dialog", lambda dialog: dialogs.append(dialog.message) or dialog.dismiss())
+    page.goto("/")
+    page.get_by_role("link", name="Locks").click()
+    expect(rows(page, "live", IMG).locator(".name")).to_have_text(IMG)
+    expect(rows(page, "live", LINK).locator(".badge")).to_have_text(["holding", "waiting"])
+    assert sorted(rows(page, "live", IMG).locator(".badge").all_inner_texts()) == ["deferred", "holding", "waiting"]
+    held, waited = (bar.bounding_box()["width"] for bar in rows(page, "live", LINK).locator(".bar").all())
+    assert held > waited
+    expect(locks_frame(page).locator("img, a[href=y]")).to_have_count(0)
+    expect(locks_frame(page).locator("#notices")).to_contain_text("observed_holder lock on unlisted")
+
+    for role, run in {"holding": scene.holders["mysql"], "deferred": scene.deferred}.items():
+        rows(page, "live", IMG).locator(f".{role} a").click()
+        expect_log_of(page, run)
+        page.go_back()
+    assert not dialogs
+    assert {urlsplit(url).netloc for url in requests} == {urlsplit(stack.url).netloc}
+
+
+@on_both
+@pytest.mark.parametrize("kind", ["waiters", "skippers"])
+def test_two_clicks_lead_from_a_stuck_or_skipped_task_to_the_holders_log(page, scene, conn, kind):
+    run = getattr(scene, kind)[conn]
+    page.goto(f"/dags/{run.dag_id}/runs/{run.run_id}/tasks/work/details")
+    with page.context.new_page() as tab:
+        link = page.locator("a[href*='task_id=work']", has_text="Locks")
+        tab.goto(link.get_attribute("href"))  # Airflow 3.2 opens a tab, and 3.4 does not.
+        expect(locks_frame(tab).locator("#live .name")).to_have_text([NAMES[conn]])
+        section = "live" if kind == "waiters" else "skips"
+        rows(tab, section, NAMES[conn]).get_by_role("link", name="observed_holder.work").first.click()
+        expect_log_of(tab, scene.holders[conn])
+
+
+def test_the_page_filters_by_name_and_follows_the_theme(page):
+    for theme in ("dark", "light"):
+        page.evaluate("theme => localStorage.setItem('theme', theme)", theme)
+        page.goto("/plugin/locks")
+        expect(rows(page, "live", IMG)).to_be_visible()
+        expect(locks_frame(page).locator("html")).to_have_css("color-scheme", theme)
+    locks_frame(page).get_by_role("searchbox").fill("  CRON.")
+    expect(locks_frame(page).locator(".name")).to_have_text(["cron.job", "cron.job"])
+    locks_frame(page).get_by_role("searchbox").fill("nothing like it")
+    expect(locks_frame(page).locator("#live")).to_have_text("No lock matches the filter")
+
+
+@pytest.mark.parametrize("path", ["", "api/locks", "locks.js", "locks.css", "index.html"])
+def test_every_route_needs_a_login_and_only_reads(stack, path):
+    url = f"{stack.url}/mysqllock/{path}"
+    assert httpx.get(url, trust_env=False).status_code == 401
+    assert httpx.get(url, headers={"Authorization": "Bearer wrong"}, trust_env=False).status_code in (401, 403)
+    assert stack.api.get(url).status_code == 200
+    assert stack.api.post(url).status_code == 405
+
+
+def test_a_user_sees_nothing_of_a_dag_that_they_may_not_read(stack, scene):
+    viewer = stack.login("viewer")
+    for secret in ("secret_holder", "secret.customer"):
+        assert secret in json.dumps(overview(stack.api))
+        assert secret not in json.dumps(overview(viewer))
+    assert lock_named(viewer, "shared.with.secret")["holder"]["hidden"]
+    assert lock_named(viewer, IMG)["holder"]["url"]
+    task = {"dag_id": "secret_holder", "run_id": "secret_holder.mariadb", "task_id": "work"}
+    assert viewer.get("/mysqllock/api/locks", params=task).status_code == 403
+    assert overview(stack.api, **task)["focus"] == ["secret.customer"]
+
+
+def test_half_a_task_is_refused(stack):
+    answer = stack.api.get("/mysqllock/api/locks", params={"dag_id": "observed_holder"})
+    assert answer.status_code == 422
+    assert "run_id and task_id" in answer.text
+
+
+def test_a_foreign_holder_shows_if_a_task_wants_its_lock_or_with_a_grant(stack, scene):
+    holder = lock_named(stack.api, "cron.job")["holder"]
+    assert (holder["connection_id"], holder["user"], holder["task"]) == (scene.foreign.thread_id(), "nogrants", None)
+    assert "only.foreign" not in json.dumps(overview(stack.api)).lower()
+
+    listed = json.loads(stack.cli("mysqllock", "list", "--conn-id", "granted", "-o", "json").stdout)
+    holders = {row["lock"].lower(): row for row in listed if row["role"] == "holder"}
+    assert holders["only.foreign"]["connection_id"] == str(scene.foreign.thread_id())
+    assert "stop the program" in holders["only.foreign"]["how_to_end"]
+    assert holders[IMG]["dag_id"] == "observed_holder"
+    assert not [name for name in holders if name.startswith("mysqllock:")]
+
+
+def test_a_connection_that_is_not_configured_is_named_and_not_read(stack, scene):
+    found = overview(stack.api)
+    assert found["unlisted"] == [{"conn_id": "unlisted", "dag_id": "observed_holder"}]
+    assert [server["conn_id"] for server in found["servers"]] == ["mysql", "mariadb", "flaky"]
+    assert not lock_named(stack.api, "elsewhere")
+
+
+def test_a_silent_server_costs_only_its_own_locks(stack, scene, flaky, mariadb):
+    flaky.partition()
+    try:
+        found, for_viewer = overview(stack.api), overview(stack.login("viewer"))
+    finally:
+        flaky.heal()
+    assert [server["conn_id"] for server in found["servers"] if server["error"]] == ["flaky"]
+    assert {IMG, LINK} <= {lock["name"] for lock in found["locks"]}
+    assert mariadb.passwords["nogrants"] not in json.dumps(found)
+    assert for_viewer["servers"][2]["error"] == "Someone who may read the connection sees why."
+
+
+def test_the_cli_lists_locks_and_says_how_to_end_a_holder(stack, scene):
+    listed = yaml.safe_load(stack.cli("mysqllock", "list", "--output", "yaml").stdout)
+    assert sorted(row["role"] for row in listed if row["lock"] == IMG) == ["deferred", "holder", "waiter"]
+
+    shown = stack.cli("mysqllock", "show", f" {LINK} ").stdout
+    assert re.search(r"\[x\]\(y\) +\| mariadb +\| holder .* observed_holder\.work", shown)
+    assert f"On connection 'mysql', lock '{LINK}' is free." in shown
+    assert "mark observed_holder.work of run observed_holder.mariadb as failed" in shown
+    assert IMG not in shown
+
+
+def test_the_cli_fails_on_a_server_that_it_cannot_read(stack, scene):
+    result = stack.cli("mysqllock", "list", "--conn-id", "mysql,closed,undefined", check=False)
+    assert result.returncode == 1
+    assert IMG in result.stdout
+    assert "Connection 'closed' could not be read" in result.stderr
+    assert "`undefined` isn't defined" in result.stderr
+
+
+def test_check_passes_connections_to_one_server_and_says_what_each_sees(stack):
+    plain, granted = json.loads(stack.cli("mysqllock", "check", "mysql", "granted", "-o", "json").stdout)
+    assert plain["excludes"] == granted["excludes"] == ["mysql", "granted"]
+    assert plain["sees"] == ["holder's user and host", "holder's task"]
+    assert granted["sees"] == [*plain["sees"], "all locks"]
+    assert (plain["tls"], plain["problems"]) == ("yes", [])
+    assert re.match(r"\d+\.\d+", plain["version"])
+
+
+def test_check_fails_two_servers_and_a_dead_one(stack):
+    result = stack.cli("mysqllock", "check", "mysql", "mariadb", "closed", check=False)
+    assert result.returncode == 1
+    assert "mysql: Its locks do not exclude sessions of 'mariadb'" in result.stderr
+    assert "closed: Cannot connect" in result.stderr
+
+
+def test_an_edited_record_does_not_break_the_page(stack, scene):
+    run = scene.waiters["mariadb"]
+    path = f"/api/v2/dags/{run.dag_id}/dagRuns/{run.run_id}/taskInstances/work/xcomEntries/_mysqllock"
+    checked(stack.api.patch(path, json={"value": [{"state": "holding", "names": 3}]}))
+    lock = lock_named(stack.api, LINK)
+    assert (lock["holder"]["task"]["dag_id"], lock["waiters"]) == ("observed_holder", [])
+
+
+def test_the_page_follows_a_hand_off_and_a_skip_still_leads_to_its_holder(page, stack, scene):
+    page.goto("/plugin/locks")
+    expect(rows(page, "live", LINK).locator(".holding a")).to_have_text("observed_holder.work")
+    assert finish(scene.holders["mariadb"]) == "success"
+    expect(rows(page, "live", LINK).locator(".holding a")).to_have_text("observed_waiter.work")
+    assert finish(scene.waiters["mariadb"]) == "success"
+    expect(rows(page, "live", LINK)).to_have_count(0)
+    rows(page, "skips", LINK).get_by_role("link", name="observed_holder.work").first.click()
+    expect_log_of(page, scene.holders["mariadb"])
+
+
+def test_metrics_reach_statsd_with_bounded_tags(stack, scene, statsd, mysql):
+    mysql.sql(f"KILL {lock_named(stack.api, IMG)['holder']['connection_id']}")
+    assert scene.holders["mysql"].wait(300) == "failed"
+    assert finish(scene.waiters["mysql"]) == finish(scene.deferred) == "success"
+
+    def values(metric, dag_id):
+        pattern = rf"airflow\.mysqllock\.{metric},dag_id={dag_id},task_id=\w+:([\d.]+)\|(?:c|ms)"
+        return [float(match[1]) for line in statsd.lines if (match := re.fullmatch(pattern, line))]
+
+    until(lambda: values("hold_time", "observed_deferred"))
+    assert values("acquired", "secret_holder") == [1, 1]
+    assert values("busy", "observed_skipper") == values("skipped", "observed_skipper") == [1] * 4
+    assert values("error", "observed_holder") == values("lost", "observed_holder") == [1]
+    assert values("deferred", "observed_deferred")
+    assert values("wait_time", "observed_deferred")[0] > 1000, "The time in the triggerer counts."
+    assert max(values("hold_time", "observed_holder")) > 1000
+    assert all(re.match(r"airflow\.mysqllock\.\w+,dag_id=\w+,task_id=\w+:", line) for line in statsd.lines)
+
+
+def test_check_fails_a_read_only_server(stack, mariadb):
+    mariadb.sql("SET GLOBAL read_only=1")
+    try:
+        result = stack.cli("mysqllock", "check", check=False)
+    finally:
+        mariadb.sql("SET GLOBAL read_only=0")
+    assert result.returncode == 1
+    assert "mariadb: Tasks will refuse this server: it is read-only" in result.stderr
+    assert "mysql:" not in result.stderr
