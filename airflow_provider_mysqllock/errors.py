@@ -1,5 +1,7 @@
 """What this package raises and warns."""
 
+from typing import Any
+
 
 class LockError(Exception):
     """A lock could not be taken, kept or released. ``lock_name`` is the name concerned, if there is one."""
@@ -10,7 +12,9 @@ class LockError(Exception):
 
 
 class LockBusyError(LockError):
-    """Someone else still held the lock when the timeout ended."""
+    """Someone else still held the lock when the timeout ended. ``holder`` is what ``hook.holder()`` would give."""
+
+    holder: Any = None
 
 
 class LockLostError(LockError):

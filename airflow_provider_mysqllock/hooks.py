@@ -186,6 +186,7 @@ class HeldLock:
         timeout: float,
         *,
         whole_task: bool = False,
+        outwait_run: bool | None = None,
         member_of: LockName | None = None,
     ) -> None:
         self.hook = hook
@@ -193,6 +194,7 @@ class HeldLock:
         self._names = names
         self._timeout = timeout
         self._whole_task = whole_task
+        self._outwait_run = whole_task if outwait_run is None else outwait_run
         self._member_of = member_of
         self._thread = 0
 
@@ -203,7 +205,7 @@ class HeldLock:
     @shielded
     def __enter__(self) -> Self:
         self.hook._locker.acquire(
-            self.hook._settings, self._names, self._timeout, outwait_run=self._whole_task, member_of=self._member_of
+            self.hook._settings, self._names, self._timeout, outwait_run=self._outwait_run, member_of=self._member_of
         )
         self._thread = threading.get_ident()
         _held.append(self)

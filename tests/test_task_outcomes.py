@@ -1,7 +1,5 @@
 """What each answer of GET_LOCK does to a task and its run, under two real schedulers."""
 
-from importlib.metadata import version
-
 import pytest
 from holders import is_waited_for
 from scenes import play
@@ -32,9 +30,8 @@ def busy_skips_the_task_and_what_follows_and_notes_the_run(scene):
     assert skipped.states() == {"work": "skipped", "after": "skipped"}
     assert not scene.ticks("new")
     assert f"Lock '{scene.lock}' is held by " in skipped.log("work")
-    if not version("apache-airflow").startswith(("3.2.", "3.3.")):
-        assert skipped.note.startswith("Started by hand.\n\nSkipped")
-        assert scene.lock in skipped.note
+    assert skipped.note.startswith("Started by hand.\n\nSkipped")
+    assert scene.lock in skipped.note
     (scene.folder / "old.finish").touch()
     assert holder.wait() == "success"
     assert holder.states() == {"work": "success", "after": "success"}

@@ -39,16 +39,6 @@ def run_key(context: "Context") -> str:
     return f"{run.dag_id}\n{run.run_id}\n{run.start_date and run.start_date.timestamp()}"
 
 
-def run_note(context: "Context") -> str:
-    return getattr(context["dag_run"], "note", None) or ""
-
-
-def set_run_note(context: "Context", note: str) -> None:
-    """Does nothing before Airflow 3.4."""
-    if update := getattr(context["ti"], "update_dagrun_note", None):
-        update(note)
-
-
 def check_overrides(decorator: Any, check: Callable[[Mapping[str, Any]], object]) -> Any:
     """Have a ``@task`` object check its arguments now and after each ``.override()``.
 
