@@ -1,13 +1,14 @@
 """A task group that runs under one MySQL named lock."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from airflow.sdk import TaskGroup
 
 from airflow_provider_mysqllock._airflow import groups as airflow
 from airflow_provider_mysqllock._arguments import OPTIONS, check_arguments
-from airflow_provider_mysqllock._core.options import DEFAULT_CONN_ID, Seconds, parse_timeout
+from airflow_provider_mysqllock._core.options import DEFAULT_CONN_ID, LockOptions, Seconds, parse_timeout
 from airflow_provider_mysqllock._groups import wiring
 from airflow_provider_mysqllock._groups.layout import Layout
 from airflow_provider_mysqllock._groups.tasks import JoinGroup, MySqlLockGateOperator, MySqlLockHoldOperator
@@ -41,10 +42,8 @@ class MySqlLockTaskGroup(TaskGroup):
         defaults = {**self.dag.default_args, **self.default_args}
         inherited = {key: defaults[key] for key in OPTIONS & defaults.keys()}
         arguments = {"mysql_conn_id": DEFAULT_CONN_ID, **inherited, **given, "lock_name": lock_name}
-        self._options = check_arguments(arguments)
-        self._lock = {key: arguments[key] for key in ("lock_name", "mysql_conn_id")}
-        self._max_idle = parse_timeout("max_idle", max_idle)
-        if self._max_idle < _SHORTEST_IDLE:
+        options = check_arguments(arguments)
+        if (idle := parse_timeout("max_idle", max_idle)) < _SHORTEST_IDLE:
             raise ValueError(
                 f"max_idle must be at least {_SHORTEST_IDLE} seconds, as tasks take time to start, not {max_idle!r}. "
                 "None sets no limit."
@@ -54,11 +53,12 @@ class MySqlLockTaskGroup(TaskGroup):
                 f"Group {self.group_id!r} cannot be inside the mapped or looping group {repeated.group_id!r}. "
                 "Put that group inside this one, or lock single tasks."
             )
-        enclosing = [group for group in self._ancestors() if isinstance(group, MySqlLockTaskGroup)]
-        self._wired = any(group._lock == self._lock for group in enclosing)  # Then its tasks are under the lock.
-        self._holders = 1 + sum(not group._wired for group in enclosing)
-        # Edges may be added after the `with` block, and must meet the group's own tasks only.
-        airflow.before_validation(self.dag, self._wire)
+        lock = {key: arguments[key] for key in ("lock_name", "mysql_conn_id")}
+        outer = next((group._locks for group in self._ancestors() if isinstance(group, MySqlLockTaskGroup)), [])
+        self._locks: list[dict[str, Any]] = outer if lock in outer else [*outer, lock]
+        if lock not in outer:  # Or its tasks are under that lock already.
+            # Edges may be added after the `with` block, and must meet the group's own tasks only.
+            airflow.before_validation(self.dag, partial(_complete, self, lock, options, idle, len(self._locks)))
 
     def _ancestors(self) -> Iterator[TaskGroup]:
         group = self.parent_group
@@ -66,33 +66,37 @@ class MySqlLockTaskGroup(TaskGroup):
             yield group
             group = group.parent_group
 
-    def _wire(self) -> None:
-        members: list[Any] = list(self)
-        if self._wired or not members:
-            return
-        if self.dag.max_active_tasks <= self._holders:
-            raise ValueError(
-                f"Group {self.group_id!r} needs max_active_tasks of at least {self._holders + 1}, not "
-                f"{self.dag.max_active_tasks}: the task that holds a group's lock counts as one."
-            )
-        sources = wiring.sources(self._lock)
-        outside = wiring.outside_upstream(self, members, sources)
-        hold = MySqlLockHoldOperator(**wiring.helper_arguments(self, "lock_hold"), **self._lock)
-        gate = MySqlLockGateOperator(**wiring.helper_arguments(self, "lock_gate"))
-        hold.layout = gate.layout = layout = Layout(
-            group_id=str(self.group_id),
-            hold_id=hold.task_id,
-            gate_id=gate.task_id,
-            member_ids=tuple(member.task_id for member in members),
-            outside_ids=tuple(task.task_id for task in outside),
-            source_ids=tuple(sorted(sources)),
-            options=self._options,
-            max_idle=self._max_idle,
+
+def _complete(group: TaskGroup, lock: dict[str, Any], options: LockOptions, max_idle: float, holders: int) -> None:
+    """Add the hold task and the gate, and guard the members.
+
+    :param holders: how many hold tasks run while a member does, those of enclosing groups included.
+    """
+    members: list[Any] = list(group)
+    if not members or any(isinstance(child, MySqlLockHoldOperator) for child in group.children.values()):
+        return
+    if group.dag.max_active_tasks <= holders:
+        raise ValueError(
+            f"Group {group.group_id!r} needs max_active_tasks of at least {holders + 1}, not "
+            f"{group.dag.max_active_tasks}: the task that holds a group's lock counts as one."
         )
-        wiring.connect(self, members, outside, hold, gate)
-        for member in members:
-            # The scheduler ends an empty task by itself, and the gate of an inner group does no work.
-            if not (member.inherits_from_empty_operator or isinstance(member, MySqlLockGateOperator)):
-                airflow.start_on_worker(member)
-                guard_task(member, JoinGroup(layout), must_stay=False)
-        self._wired = True
+    sources = wiring.sources(lock)
+    outside = wiring.outside_upstream(group, members, sources)
+    hold = MySqlLockHoldOperator(**wiring.helper_arguments(group, "lock_hold"), **lock)
+    gate = MySqlLockGateOperator(**wiring.helper_arguments(group, "lock_gate"), **wiring.GATE_RETRIES)
+    hold.layout = gate.layout = layout = Layout(
+        group_id=str(group.group_id),
+        hold_id=hold.task_id,
+        gate_id=gate.task_id,
+        member_ids=tuple(member.task_id for member in members),
+        outside_ids=tuple(task.task_id for task in outside),
+        source_ids=tuple(sorted(sources)),
+        options=options,
+        max_idle=max_idle,
+    )
+    wiring.connect(group, members, outside, hold, gate)
+    for member in members:
+        # The scheduler ends an empty task by itself, and the gate of an inner group does no work.
+        if not (member.inherits_from_empty_operator or isinstance(member, MySqlLockGateOperator)):
+            airflow.start_on_worker(member)
+            guard_task(member, JoinGroup(layout), must_stay=False)

@@ -334,6 +334,8 @@ def test_run_marked_failed_stops_members_then_frees_the_lock(case):
 def test_dagrun_timeout_stops_members_then_frees_the_lock(case):
     run = case.start("group_times_out", block=["a"])
     case.reach(run, "a")
+    age = f"UPDATE {case.airflow.database}.dag_run SET start_date = start_date - INTERVAL 1 HOUR WHERE run_id = %s"
+    case.server.sql(age, [run.run_id])
     stops_then_frees(case, run)
 
 

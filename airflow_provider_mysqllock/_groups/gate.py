@@ -87,7 +87,8 @@ def skipped(run: GroupRun) -> AirflowSkipException:
 def come_back_later(run: GroupRun) -> NoReturn:
     """Give up the slot, for longer each time. The lock may lie idle meanwhile, so never for long."""
     visits = run.context.get("task_reschedule_count") or 0
-    pause = min(2 + 2 * visits, 30, run.layout.max_idle / 4)
+    # The scheduler fails a task that is due again before the executor has reported its exit.
+    pause = min(10 + visits, 30)
     raise AirflowRescheduleException(datetime.now(UTC) + timedelta(seconds=pause))
 
 
@@ -95,7 +96,7 @@ class HoldTrigger(BaseTrigger):
     """Fires when a hold task has ended, or has announced a token other than ``stale_token``."""
 
     def __init__(self, dag_id: str, run_id: str, hold_id: str, stale_token: str | None) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._hold = (dag_id, run_id, hold_id)
         self._stale_token = stale_token
 

@@ -114,11 +114,12 @@ def _announce(run: GroupRun, names: list[str], conn_id: str, token: LockName) ->
 
 def _watch(run: GroupRun, ask: Count, interval: float) -> None:
     """Return when every member has ended. Raise if they stall."""
+    layout = run.layout
 
     # An interrupt between a request and its answer would leave the answer for the next request to read.
     @shielded
-    def count(states: Collection[str | None]) -> int:
-        return run.count(run.layout.member_ids, states, ask)
+    def count(states: Collection[str | None], *more_ids: str) -> int:
+        return run.count((*layout.member_ids, *more_ids), states, ask)
 
     @shielded
     def is_paused() -> bool:
@@ -131,19 +132,23 @@ def _watch(run: GroupRun, ask: Count, interval: float) -> None:
             if not left:
                 return
             # A short task can start and end between two looks. In a paused DAG, no retry ever comes.
-            if left != before or count(_WORKING) or (count(_WAITING) and not is_paused()):
+            if (
+                left != before
+                or count(_WORKING, layout.gate_id)
+                or (count(_WAITING, layout.gate_id) and not is_paused())
+            ):
                 busy_at = time.monotonic()
         except Exception as error:  # The members may well be working: this is no reason to stop them.
             log.warning("Could not read the states of the group's tasks: %s", error)
-        if time.monotonic() - busy_at > run.layout.max_idle:
+        if time.monotonic() - busy_at > layout.max_idle:
             cause = (
                 "Its DAG is paused."
                 if is_paused()
                 else "They may be waiting for a slot (a pool, max_active_tasks, parallelism) or for an earlier run."
             )
             raise AirflowFailException(
-                f"Group {run.layout.group_id!r} gave up its lock: none of its {left} unfinished tasks has run for "
-                f"{run.layout.max_idle:g} s (max_idle). {cause} Clear the whole group to run it again."
+                f"Group {layout.group_id!r} gave up its lock: none of its {left} unfinished tasks has run for "
+                f"{layout.max_idle:g} s (max_idle). {cause} Clear the whole group to run it again."
             )
         time.sleep(interval)
 

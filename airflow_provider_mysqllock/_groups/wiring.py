@@ -1,6 +1,7 @@
 """Fit the hold task and the gate into a finished DAG, so that every other task triggers as it would without them."""
 
 from collections.abc import Mapping
+from datetime import timedelta
 from typing import Any
 
 from airflow.providers.standard.operators.empty import EmptyOperator
@@ -30,6 +31,9 @@ _HELPER_ARGS: dict[str, Any] = {
     "on_success_callback": None,
 }
 """Overrides for the ``default_args`` that are meant for tasks which do work."""
+
+GATE_RETRIES: dict[str, Any] = {"retries": 3, "retry_delay": timedelta(seconds=10), "on_retry_callback": None}
+"""The gate only looks, so a mishap of its own is no reason to fail the group."""
 
 
 def helper_arguments(group: TaskGroup, role: str) -> dict[str, Any]:

@@ -180,7 +180,7 @@ with DAG("group_dies", default_args=RETRY), group():
     step("a", retries=0) >> step("later", trigger_rule="all_done")
     Defer(task_id="defer")
 
-with DAG("group_times_out", dagrun_timeout=timedelta(seconds=45)), group():
+with DAG("group_times_out", dagrun_timeout=timedelta(hours=1)), group():
     step("a") >> step("b")
 
 with DAG("group_pool", default_args={"pool": "group_one_slot"}), group():
