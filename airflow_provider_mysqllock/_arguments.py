@@ -10,6 +10,7 @@ from airflow_provider_mysqllock._core.names import MAX_NAMES, parse_name, parse_
 from airflow_provider_mysqllock._core.options import LockOptions, Seconds, parse_conn_id
 from airflow_provider_mysqllock.errors import PerRunLockNameWarning
 
+_ORDINARY = re.compile(r"[\w.:/-]{1,64}", re.ASCII)
 _TEMPLATE = re.compile(r"\{[{%].*?[}%]\}", re.DOTALL)
 _PER_RUN = re.compile(
     r"""(?<![\w.'"])(?:(?:ti|task_instance|dag_run)\.)?"""
@@ -29,6 +30,7 @@ class LockArguments(TypedDict, total=False):
 
 OPTIONS = frozenset(LockArguments.__annotations__)
 _FIXED = OPTIONS - {"mysql_conn_id"}
+_DEFAULTS = LockOptions.parse()
 
 
 def check_arguments(arguments: Mapping[str, Any]) -> LockOptions:
@@ -37,7 +39,13 @@ def check_arguments(arguments: Mapping[str, Any]) -> LockOptions:
         _check_names(arguments["lock_name"])
     if "mysql_conn_id" in arguments and not _is_late(arguments["mysql_conn_id"]):
         parse_conn_id(arguments["mysql_conn_id"])
-    return LockOptions.parse(**{key: arguments[key] for key in _FIXED if key in arguments})
+    given = {key: arguments[key] for key in _FIXED if key in arguments}
+    return LockOptions.parse(**given) if given else _DEFAULTS
+
+
+def is_template(value: object) -> bool:
+    """Whether rendering could change a value."""
+    return not isinstance(value, str) or "{" in value
 
 
 def _is_late(value: object) -> bool:
@@ -46,6 +54,8 @@ def _is_late(value: object) -> bool:
 
 
 def _check_names(value: object) -> None:
+    if isinstance(value, str) and _ORDINARY.fullmatch(value):  # Hashing each name would slow down parsing.
+        return
     is_list = isinstance(value, list | tuple | set | frozenset)
     names: Any = value if is_list else [value]
     if not 0 < len(names) <= MAX_NAMES:

@@ -3,14 +3,13 @@
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 from airflow.providers.mysql.hooks.mysql import MySqlHook
 from airflow.sdk import BaseOperator, Context, conf
 from airflow.sdk.exceptions import AirflowSkipException
 
 from airflow_provider_mysqllock._airflow import wrapping
-from airflow_provider_mysqllock._core.interrupts import shielded
 from airflow_provider_mysqllock._core.names import LockName, parse_names
 from airflow_provider_mysqllock._core.options import LockOptions, parse_conn_id
 from airflow_provider_mysqllock._deferral import DeferredWait
@@ -50,9 +49,7 @@ def run_locked(
             resumed_with = getattr(task, "_lock_wait", None)
             if resumed_with or _is_deferrable(options):
                 wait = DeferredWait(context, hook, names, timeout, resumed_with)
-        lock = (_OneAttempt if wait else HeldLock)(
-            hook, names, 0 if wait else timeout, whole_task=True, member_of=member_of
-        )
+        lock = HeldLock(hook, names, 0 if wait else timeout, whole_task=True, outwait_run=not wait, member_of=member_of)
         report = Report(context, hook, names)
         acquired = False
         try:
@@ -82,15 +79,6 @@ def run_locked(
         raise LockBusyError(f"{busy}; failing, as on_busy asks. {advice}", busy.lock_name)
     report.skipped(busy)
     raise AirflowSkipException(f"{busy}; skipping. {advice}")
-
-
-class _OneAttempt(HeldLock):
-    """Does not wait even for a holder from its own run: the triggerer will."""
-
-    @shielded
-    def __enter__(self) -> Self:
-        with wrapping.shadowed(self, _whole_task=False):
-            return super().__enter__()
 
 
 def _is_deferrable(options: LockOptions) -> bool:

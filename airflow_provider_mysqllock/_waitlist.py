@@ -139,7 +139,8 @@ class _Waitlist:
         return holders | self._ask((name, holder_id_sql(name)) for name in names - holders.keys())
 
     def _ask(self, questions: Iterable[tuple[LockName, str]]) -> dict[LockName, int]:
-        pending, answers = list(questions), {}
+        pending = list(questions)
+        answers: dict[LockName, int] = {}
         for start in range(0, len(pending), _COLUMNS):
             batch = pending[start : start + _COLUMNS]
             row = self._wire.select(",".join(f"{sql} a" for _, sql in batch))

@@ -11,7 +11,7 @@ from airflow_provider_mysqllock._airflow import wrapping
 from airflow_provider_mysqllock._airflow.wrapping import MappedOperator
 from airflow_provider_mysqllock.links import LOCK_LINKS
 
-Task = TypeVar("Task", BaseOperator, MappedOperator)
+Task = TypeVar("Task", bound=BaseOperator | MappedOperator)
 Guard = Callable[[Any, Context, Callable[[], Any]], Any]
 """Called with the rendered task, its context and its work. It is copied and pickled with the task."""
 
@@ -113,7 +113,7 @@ def _guarded_class(base: type) -> type:
         return _blank, (base,), self.__getstate__()
 
     names = {"__module__": base.__module__, "__qualname__": base.__qualname__, "__doc__": base.__doc__}
-    return type(base)(base.__name__, (*mixins, base), {**names, "__slots__": (), "__reduce_ex__": reduce})  # type: ignore[misc,no-any-return]
+    return type(base)(base.__name__, (*mixins, base), {**names, "__slots__": (), "__reduce_ex__": reduce})
 
 
 def _blank(base: type) -> object:
@@ -136,7 +136,7 @@ def guard_task(
     else:
         mapped: Any = task
         if not isinstance(mapped, _GuardedMapped):
-            mapped.__class__ = _guarded_class(type(mapped))
+            mapped.__class__ = _guarded_class(mapped.__class__)
         mapped._pending += ((guard, {"must_stay": must_stay, "innermost": innermost, "fields": fields}),)
         mapped.template_fields = (*mapped.template_fields, *fields)
         mapped.operator_extra_links = _with_lock_links(mapped.operator_extra_links)
@@ -148,7 +148,7 @@ def guard_task(
 
 def _attach(task: Any, guard: Guard, *, must_stay: bool, innermost: bool, fields: Mapping[str, Any]) -> None:
     if not isinstance(task, Guarded):
-        object.__setattr__(task, "__class__", _guarded_class(type(task)))
+        object.__setattr__(task, "__class__", _guarded_class(task.__class__))
     own = vars(task)
     if "operator_extra_links" in own:
         own["operator_extra_links"] = _with_lock_links(own["operator_extra_links"])

@@ -5,7 +5,7 @@ from typing import Any
 
 from airflow.sdk.bases.decorator import DecoratedOperator, task_decorator_factory
 
-from airflow_provider_mysqllock import _airflow
+from airflow_provider_mysqllock._airflow.wrapping import check_overrides
 from airflow_provider_mysqllock._arguments import check_arguments
 from airflow_provider_mysqllock.operators import MySqlLockOperator
 
@@ -32,4 +32,4 @@ def mysql_lock_task(
         decorated_operator_class=_MySqlLockDecoratedOperator,
         **kwargs,
     )
-    return _airflow.check_overrides(decorator, check_arguments)
+    return check_overrides(decorator, check_arguments)

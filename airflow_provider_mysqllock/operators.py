@@ -10,7 +10,7 @@ from airflow.sdk import BaseOperator, Context, XComArg
 
 from airflow_provider_mysqllock import _refusals
 from airflow_provider_mysqllock._airflow import wrapping
-from airflow_provider_mysqllock._arguments import OPTIONS, LockArguments, check_arguments
+from airflow_provider_mysqllock._arguments import OPTIONS, LockArguments, check_arguments, is_template
 from airflow_provider_mysqllock._core.options import DEFAULT_CONN_ID, LockOptions, Seconds
 from airflow_provider_mysqllock._wrapping import Guarded, guard_task
 
@@ -75,8 +75,9 @@ class MySqlLockMixin(Guarded, BaseOperator, mixin=True):
         **kwargs: Any,
     ) -> None:
         guard = _TakeLock(check_arguments(locals()), _MIXIN_FIELDS)
-        super().__init__(**kwargs)
+        wrapping.initialise(super().__init__, kwargs)
         vars(self).update(lock_name=lock_name, mysql_conn_id=mysql_conn_id, _guards=(*self._guards, guard))
+        _unlist_if_plain(self, "mysql_conn_id", mysql_conn_id)
         _refusals.check(self)
 
     @classmethod
@@ -137,7 +138,16 @@ def _lock(arguments: dict[str, Any], target: Any) -> Any:
         if parent and parent.default_args:
             arguments = {key: parent.default_args[key] for key in OPTIONS & parent.default_args.keys()} | arguments
     guard = _TakeLock(check_arguments(arguments), _LOCKED_FIELDS)
-    fields = {name_field: arguments["lock_name"], conn_id_field: arguments.get("mysql_conn_id", DEFAULT_CONN_ID)}
+    conn_id = arguments.get("mysql_conn_id", DEFAULT_CONN_ID)
+    fields = {name_field: arguments["lock_name"], conn_id_field: conn_id}
     # Innermost, so that a member of a locked group joins the group first.
     guard_task(task, guard, must_stay=True, innermost=True, fields=fields)
+    if isinstance(task, BaseOperator):
+        _unlist_if_plain(task, conn_id_field, conn_id)
     return target
+
+
+def _unlist_if_plain(task: BaseOperator, field: str, value: object) -> None:
+    """Serializing a template field costs a tenth of a whole task, and few connection ids are templates."""
+    if not is_template(value):
+        vars(task)["template_fields"] = tuple([other for other in task.template_fields if other != field])

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from airflow.triggers.base import BaseTrigger, TriggerEvent
 from asgiref.sync import sync_to_async
 
-from airflow_provider_mysqllock._core.names import parse_names
+from airflow_provider_mysqllock._core.names import describe, parse_names
 from airflow_provider_mysqllock._core.options import parse_timeout
 from airflow_provider_mysqllock.errors import LockError
 
@@ -60,12 +60,14 @@ class MySqlLockTrigger(BaseTrigger):
         timeout = parse_timeout("timeout", self.timeout)
         waiter = _waitlist.Waiter(parse_names(self.lock_names), self.run_key, self.since, deadline, timeout)
         _waitlist.join(endpoint, waiter)
+        self.log.info("Watching %s.", describe(waiter.names))
         try:
             in_turn = await asyncio.wrap_future(waiter.woken)
         except LockError as error:
-            yield TriggerEvent({"error": str(error)})
+            event: dict[str, Any] = {"error": str(error)}
         else:
-            yield TriggerEvent({"timed_out": not in_turn, "deadline": self.deadline and waiter.deadline})
+            event = {"timed_out": not in_turn, "deadline": None if self.deadline is None else waiter.deadline}
+        yield TriggerEvent(event)
 
     def _endpoint(self) -> "Endpoint":
         # Imported here, in a thread: it takes long enough to stall the event loop.

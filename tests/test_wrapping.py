@@ -89,7 +89,7 @@ def test_a_locked_operator_is_the_same_task_of_the_same_kind(dag):
     plain = bash()
     assert locked(plain, lock_name="a") is plain is dag.get_task("t")
     assert isinstance(plain, BashOperator)
-    assert plain.template_fields[:-2] == tuple(BashOperator.template_fields)
+    assert plain.template_fields == (*BashOperator.template_fields, "mysql_lock_name")
     assert "mysql_lock_name" not in bash("other").template_fields
 
 
@@ -311,3 +311,25 @@ def test_bad_input_is_refused_at_parse_time(call, error, message):
 def test_a_name_that_changes_with_the_run_warns():
     with pytest.warns(PerRunLockNameWarning):
         locked(bash(), lock_name="export.{{ ds }}")
+
+
+def test_the_mixed_in_operator_still_gets_its_default_args_and_params():
+    with DAG("d", default_args={"bash_command": "true", "cwd": "/a", "retries": 3}, params={"p": 1}):
+        operator = LockedBash(task_id="t", lock_name="a", cwd="/b", params={"q": 2})
+    assert (operator.bash_command, operator.cwd, operator.retries) == ("true", "/b", 3)
+    assert dict(operator.params) == {"p": 1, "q": 2}
+
+
+def test_a_templated_connection_id_is_rendered():
+    for operator in (
+        locked(bash(), lock_name="a", mysql_conn_id="{{ who }}"),
+        LockedBash(task_id="mixed", bash_command="true", lock_name="a", mysql_conn_id="{{ who }}"),
+    ):
+        operator.render_template_fields({"who": "acme"})
+        assert lock_of(operator)[1] == "acme"
+
+
+def test_a_task_function_stays_locked_through_partial_and_override():
+    function = locked(task(lambda x, y: x, task_id="t"), lock_name="a")
+    mapped = function.partial(x=1).override(task_id="u").expand(y=[1]).operator
+    assert lock_of(mapped.unmap({"op_kwargs": {"y": 1}}))[0] == "a"

@@ -1,12 +1,12 @@
 """The private parts of Airflow's operators that running one under a guard has to touch."""
 
 import ast
-import copy
 import inspect
 import re
 import textwrap
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 from airflow.sdk import exceptions
@@ -14,6 +14,8 @@ from airflow.sdk.bases.decorator import DecoratedOperator
 from airflow.sdk.definitions.mappedoperator import MappedOperator, OperatorPartial
 
 __all__ = ["DecoratedOperator", "MappedOperator"]
+
+_PARAMETERS = "_BaseOperatorMeta__param_names"
 
 TRIGGER_FAILED = "__fail__"
 """The method with which Airflow resumes a task whose trigger raised."""
@@ -54,7 +56,7 @@ class NameTemplates:
         return [field for field in fields if field not in self._name_fields]
 
     def resolve_template_files(self: Any) -> None:
-        fields = self.template_fields
+        fields = self.template_fields  # Not shadowed(), which is slow for something done to every parsed task.
         vars(self)["template_fields"] = self._other_fields(fields)
         try:
             super().resolve_template_files()  # type: ignore[misc]
@@ -102,27 +104,88 @@ def is_factory(value: object) -> bool:
 
 def after_building(factory: Any, finish: Callable[[Any], Any]) -> Any:
     """A factory like this one that passes what it makes through ``finish``, after ``.override()`` too."""
-    base = type(factory)
+    if isinstance(factory, OperatorPartial):  # It has slots, and warns unless it is itself expanded.
+        base: Any = type(factory)
+        methods = {"__slots__": (), "_expand": lambda *args, **kwargs: finish(base._expand(*args, **kwargs))}
+        factory.__class__ = type(base.__name__, (base,), methods)
+        return factory
+    finished = object.__new__(_finishing_class(factory.__class__))
+    finishers = (*getattr(factory, "_finishers", ()), finish)
+    vars(finished).update(vars(factory), kwargs=dict(factory.kwargs), _finishers=finishers)
+    return finished
 
-    def finishing(method: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda self, /, *args, **kwargs: finish(method(self, *args, **kwargs))
 
-    methods = {name: finishing(getattr(base, name)) for name in ("__call__", "_expand") if name in dir(base)}
-    if not isinstance(factory, OperatorPartial):  # One of those warns unless it is itself expanded.
-        factory = copy.copy(factory)
-        factory.kwargs = dict(factory.kwargs)
-    factory.__class__ = type(base.__name__, (base,), {"__slots__": (), **methods})
-    return factory
+@cache
+def _finishing_class(base: Any) -> Any:
+    if hasattr(base, "_finishers"):
+        return base
+
+    class Finishing(base):  # type: ignore[misc]
+        _finishers: tuple[Callable[[Any], Any], ...] = ()
+
+        def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+            return self._finish(super().__call__(*args, **kwargs))
+
+        def _expand(self, *args: Any, **kwargs: Any) -> Any:
+            return self._finish(super()._expand(*args, **kwargs))
+
+        def override(self, **kwargs: Any) -> Any:
+            return self._hand_on(super().override(**kwargs))
+
+        def partial(self, **kwargs: Any) -> Any:
+            return self._hand_on(super().partial(**kwargs))
+
+        def _finish(self, made: Any) -> Any:
+            for finish in self._finishers:
+                made = finish(made)
+            return made
+
+        def _hand_on(self, other: Any) -> Any:
+            other._finishers = self._finishers
+            return other
+
+    return Finishing
+
+
+def check_overrides(decorator: Any, check: Callable[[Mapping[str, Any]], object]) -> Any:
+    """Have a ``@task`` object check its arguments now and after each ``.override()``.
+
+    Airflow builds no operator for a mapped task until it runs, so nothing else would at parse time.
+    """
+    decorator.__class__ = _checking_class(decorator.__class__, check)
+    check(decorator.kwargs)
+    return decorator
+
+
+@cache
+def _checking_class(base: Any, check: Callable[[Mapping[str, Any]], object]) -> type:
+    def post_init(self: Any) -> None:
+        base.__attrs_post_init__(self)
+        check(self.kwargs)
+
+    return type(base.__name__, (base,), {"__attrs_post_init__": post_init})
 
 
 def parameters(cls: type) -> set[str]:
     """The names of the arguments that an operator class itself takes."""
-    return getattr(vars(cls).get("__init__"), "_BaseOperatorMeta__param_names", set())
+    return getattr(vars(cls).get("__init__"), _PARAMETERS, set())
+
+
+def initialise(base_init: Any, arguments: dict[str, Any]) -> None:
+    """Call an operator's ``super().__init__`` without merging the DAG's defaults and params once more.
+
+    Airflow does that for each ``__init__`` on the way up, at a fifth of the cost of a whole task.
+    """
+    if (names := getattr(base_init, _PARAMETERS, None)) is None:
+        base_init(**arguments)
+    else:
+        defaults = arguments.get("default_args", {})
+        base_init.__wrapped__(base_init.__self__, **{key: defaults[key] for key in names & defaults.keys()} | arguments)
 
 
 def known_arguments(task: Any) -> Mapping[str, Any]:
     """An operator's attributes, or those arguments of a mapped one that all its instances share."""
-    return task.partial_kwargs if isinstance(task, MappedOperator) else vars(task)  # type: ignore[no-any-return]
+    return task.partial_kwargs if isinstance(task, MappedOperator) else vars(task)
 
 
 def sql_conn_id(task: Any) -> object:

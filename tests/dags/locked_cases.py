@@ -1,0 +1,122 @@
+"""Locked tasks that map, leave `execute`, run SQL or wait in the triggerer."""
+
+import os
+import time
+from datetime import timedelta
+from pathlib import Path
+
+from airflow.providers.common.sql.operators.sql import SQLExecuteQueryOperator
+from airflow.providers.standard.operators.bash import BashOperator
+from airflow.providers.standard.sensors.bash import BashSensor
+from airflow.providers.standard.triggers.temporal import TimeDeltaTrigger
+from airflow.sdk import DAG, BaseOperator, task
+from airflow.sdk.exceptions import TaskDeferred
+
+from airflow_provider_mysqllock.hooks import get_current_lock
+from airflow_provider_mysqllock.operators import MySqlLockOperator, locked
+
+SCRATCH = Path(os.environ["SCRATCH_DIR"])
+NAME = "{{ params.lock }}"
+
+
+def note_start(context):
+    with (SCRATCH / f"{context['params']['lock']}.starts").open("a") as file:
+        print(context["ti"].task_id, file=file)
+
+
+def span():
+    began = time.time()
+    time.sleep(0.2)
+    return [began, time.time()]
+
+
+def dag(dag_id, **default_args):
+    default_args |= {"lease": 60, "on_execute_callback": note_start}
+    return DAG(dag_id, params={"lock": ""}, default_args=default_args, max_active_runs=32)
+
+
+for deferrable in (False, True):
+    with dag(f"locked_customers_{deferrable}"):
+
+        @locked(lock_name=NAME + ".{{ task.op_kwargs.customer }}", deferrable=deferrable)
+        @task
+        def bill(customer, params):
+            began = time.time()
+            while customer == "a" and not (SCRATCH / f"{params['lock']}.go").exists():
+                time.sleep(0.1)
+            return [began, time.time()]
+
+        bill.expand(customer=["a", "a", "b"])
+
+
+class Launches(BaseOperator):
+    def execute(self, context):
+        self.defer(trigger=TimeDeltaTrigger(timedelta(0)), method_name="execute")
+
+    def on_kill(self):
+        self.log.info("Cancelled the job under %s.", get_current_lock().names)
+
+
+def defers():
+    raise TaskDeferred(trigger=TimeDeltaTrigger(timedelta(0)), method_name="execute")
+
+
+with dag("locked_leavers"):
+    locked(Launches(task_id="operator"), lock_name=NAME + ".1")
+    MySqlLockOperator(task_id="callable", python_callable=defers, lock_name=NAME + ".2")
+    sensor = BashSensor.partial(task_id="mapped", bash_command="false").expand(mode=["reschedule"])
+    locked(sensor, lock_name=NAME + ".3")
+
+with dag("locked_input"):
+
+    @task.mysql_lock(lock_name=NAME)
+    def ask():
+        from airflow.sdk.exceptions import TaskAwaitingInput
+
+        raise TaskAwaitingInput(method_name="execute")
+
+    ask()
+
+with dag("locked_sql"):
+    name = task(lambda params: params["lock"], task_id="name")()
+    for task_id, conn_id in {"own": "mysql_default", "shouted": "MYSQL_DEFAULT", "other": "mysql"}.items():
+        query = SQLExecuteQueryOperator(
+            task_id=task_id,
+            conn_id=conn_id,
+            database="information_schema",
+            hook_params={"init_command": "SET @greeting = 'hello'"},
+            sql="SELECT CONCAT_WS('/', IS_USED_LOCK(%s) = CONNECTION_ID(), DATABASE(), @greeting)",
+            parameters=[NAME],
+        )
+        locked(query, lock_name=name)
+
+with dag("deferred_fronts", deferrable=True, lock_timeout=None):
+    MySqlLockOperator(task_id="operator", python_callable=span, lock_name=NAME)
+    task.mysql_lock(task_id="decorator", lock_name=NAME)(span)()
+    locked(task(span, task_id="locked"), lock_name=NAME)()
+
+with dag("deferred_outcomes", deferrable=True):
+    MySqlLockOperator(task_id="free", python_callable=span, lock_name=NAME + ".free", lock_timeout=None)
+    MySqlLockOperator(task_id="no_wait", python_callable=span, lock_name=NAME)
+    MySqlLockOperator(task_id="skips", python_callable=span, lock_name=NAME, lock_timeout=8)
+    MySqlLockOperator(task_id="fails", python_callable=span, lock_name=NAME, lock_timeout=8, on_busy="fail")
+    MySqlLockOperator(
+        task_id="retried", python_callable=span, lock_name=NAME, on_busy="fail", lease=10, retries=1, retry_delay=0
+    )
+    MySqlLockOperator(task_id="cleared", python_callable=span, lock_name=NAME, lease=10)
+
+with dag("deferred_sensor"):
+    sensor = BashSensor(task_id="wait", bash_command="true", soft_fail=True)
+    locked(sensor, lock_name=NAME, lock_timeout=None, deferrable=True)
+
+with dag("deferred_waiter", deferrable=True):
+    MySqlLockOperator(task_id="wait", python_callable=span, lock_name=NAME, lock_timeout=3600)
+
+with dag("deferred_gated", deferrable=True):
+    MySqlLockOperator(task_id="wait", python_callable=span, lock_name=NAME, lock_timeout=15, pool="gate")
+
+with dag("deferred_crowd"):
+    BashOperator.partial(task_id="wait", bash_command="true", pool="closed").expand(env=[{}] * 500)
+
+with dag("unrelated"):
+    BashOperator(task_id="work", bash_command="true")

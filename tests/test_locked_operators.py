@@ -1,0 +1,131 @@
+"""`locked` and the mixin under real schedulers."""
+
+import time
+import uuid
+
+import pytest
+from rivals import held, overlaps
+
+from airflow_provider_mysqllock.hooks import MySqlLockHook
+
+KINDS = [
+    *((task_id, -1) for task_id in ("bash", "sql", "virtualenv", "external", "branch", "sensor", "mixin")),
+    ("mapped", 0),
+    ("mapped", 1),
+]
+EXAMPLES = ["lock_any_operator", "lock_per_customer", "lock_own_operator", "wait_without_a_slot"]
+
+
+@pytest.fixture(scope="module")
+def start(airflow, mysql):
+    """Start a run with a lock name of its own, which is also its run id."""
+    mysql.sql("CREATE TABLE IF NOT EXISTS ticks (run CHAR(20), at DOUBLE)")
+    airflow.load("locked_kinds.py", "locked_cases.py", *(f"{dag_id}.py" for dag_id in EXAMPLES))
+
+    def start(dag_id, lock=None, **params):
+        lock = lock or uuid.uuid4().hex[:20]
+        return airflow.trigger(dag_id, {"lock": lock, **params}, dag_run_id=lock)
+
+    return start
+
+
+def label(run, task_id, index):
+    return f"{run.run_id}.{task_id}{index if index >= 0 else ''}"
+
+
+def ticks(run, task_id, index):
+    if task_id == "sql":
+        return [at for (at,) in run.stack.server.sql("SELECT at FROM ticks WHERE run = %s ORDER BY at", [run.run_id])]
+    path = run.stack.scratch / label(run, task_id, index)
+    return list(map(float, path.read_text().split())) if path.exists() else []
+
+
+def sleeping_statements(run):
+    query = "SELECT ID FROM information_schema.PROCESSLIST WHERE INFO LIKE %s"
+    return run.stack.server.sql(query, [f"DO SLEEP%{run.run_id}%"])
+
+
+def test_tasks_of_every_kind_exclude_one_another_and_keep_their_ways(start, mysql, lock_name):
+    with held(mysql, lock_name):
+        run = start("locked_kinds", lock_name)
+        for task_id, index in KINDS:
+            run.wait_task(task_id, "running", map_index=index, timeout=240)
+            run.until(lambda t=task_id, i=index: "; waiting." in run.log(t, map_index=i))
+        assert not any(ticks(run, *kind) for kind in KINDS)
+    assert run.wait(240) == "success", run.describe()
+    assert not overlaps((times[0], times[-1]) for times in (ticks(run, *kind) for kind in KINDS))
+    assert [run.xcom(task_id) for task_id in ("bash", "virtualenv", "external", "mixin")] == ["done"] * 4
+    assert (run.task("taken")["state"], run.task("passed_over")["state"]) == ("success", "skipped")
+    for shown in (run.task("bash"), run.task("mapped", 1)):
+        assert (shown["operator"], shown["rendered_fields"]["mysql_lock_name"]) == ("BashOperator", lock_name)
+
+
+@pytest.fixture(scope="module")
+def endless(start):
+    run = start("locked_kinds", ticks=6000, apart=True)
+    yield run
+    run.mark_run("failed")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("task_id", "index"), KINDS)
+def test_each_kind_stops_when_its_session_is_killed(endless, mysql, make_conn, task_id, index):
+    run, name = endless, label(endless, task_id, index)
+    run.until(lambda: sleeping_statements(run) if task_id == "sql" else ticks(run, task_id, index), 240)
+    [(session,)] = mysql.sql("SELECT IS_USED_LOCK(%s)", [name])
+    mysql.sql(f"KILL {session}")
+    with MySqlLockHook(make_conn(mysql)) as hook, hook.lock(name, timeout=60):
+        next_holder_began = time.time()
+        assert run.wait_task(task_id, map_index=index) == "failed"
+    assert "LockLostError" in run.log(task_id, map_index=index)
+    if task_id == "sql":
+        assert (sleeping_statements(run), ticks(run, task_id, index)) == ([], [])
+    else:
+        assert ticks(run, task_id, index)[-1] < next_holder_began
+
+
+@pytest.mark.parametrize("deferrable", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_mapping_over_a_a_b_serialises_the_two_a_and_does_not_hold_up_b(start, airflow, deferrable):
+    run = start(f"locked_customers_{deferrable}")
+    assert run.wait_task("bill", map_index=2) == "success"
+    run.until(lambda: any("; waiting" in run.log("bill", map_index=index) for index in (0, 1)))
+    expected = ["deferred" if deferrable else "running", "running"]
+    run.until(lambda: sorted(run.task("bill", index)["state"] for index in (0, 1)) == expected)
+    (airflow.scratch / f"{run.run_id}.go").touch()
+    run.wait()
+    assert set(run.states().values()) == {"success"}
+    assert not overlaps(run.xcom("bill", map_index=index) for index in (0, 1))
+
+
+def test_a_sql_operator_runs_on_the_locks_session_only_if_it_names_that_connection(start):
+    run = start("locked_sql")
+    assert run.wait() == "success", run.describe()
+    for task_id, same_session in {"own": 1, "shouted": 1, "other": 0}.items():
+        assert f"{same_session}/information_schema/hello" in str(run.xcom(task_id))
+
+
+def test_work_that_tries_to_go_on_elsewhere_is_cancelled_under_the_lock_and_fails(start):
+    run = start("locked_leavers")
+    run.wait()
+    assert set(run.states().values()) == {"failed"}
+    assert "asked to defer while it held a lock" in run.log("operator")
+    assert run.log("operator").count(f"Cancelled the job under ['{run.run_id}.1']") == 1
+    assert "asked to defer while it held a lock" in run.log("callable")
+    assert "Set mode='poke'" in run.log("mapped", map_index=0)
+
+
+@pytest.mark.needs_airflow34
+def test_a_callable_that_asks_for_input_fails(start):
+    run = start("locked_input")
+    assert run.wait() == "failed"
+    assert "asked to wait for input while it held a lock" in run.log("ask")
+
+
+@pytest.mark.slow
+def test_the_examples_run(start, airflow, mysql):
+    with held(mysql, "reports.monthly"):
+        runs = [airflow.trigger(dag_id) for dag_id in EXAMPLES]
+        runs[-1].wait_task("report", "deferred")
+    for run in runs:
+        run.wait()
+        assert set(run.states().values()) == {"success"}, run.describe()
