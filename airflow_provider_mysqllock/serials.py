@@ -15,7 +15,7 @@ from airflow_provider_mysqllock._serials import SerialNumberError
 from airflow_provider_mysqllock._serials.issuing import Issue
 from airflow_provider_mysqllock._serials.pattern import Pattern
 from airflow_provider_mysqllock._serials.rows import Batch, Row
-from airflow_provider_mysqllock._serials.sources import LargestRow
+from airflow_provider_mysqllock._serials.sources import CounterRow, LargestRow
 from airflow_provider_mysqllock._serials.sql import Link, TableName, parse_identifier
 from airflow_provider_mysqllock._serials.table import Table
 from airflow_provider_mysqllock.hooks import MySqlLockHook
@@ -46,6 +46,8 @@ class SerialNumbers:
     :param column: a CHAR or VARCHAR column with a UNIQUE key of its own.
     :param pattern: a format string with ``{n}``, and optionally ``{date}`` and columns of the row. Numbers start
         again from 1 whenever the text around ``{n}`` changes.
+    :param counter_table: keep the last number of each series in this table, which is created on first use.
+        Without it the largest number in ``table`` counts, so deleting the last row frees its number.
     :param timezone: the zone to which an aware datetime is converted before it is formatted.
     :param timeout: how long a call goes on waiting and trying again. ``None`` or negative: no limit.
     """
@@ -56,12 +58,14 @@ class SerialNumbers:
         table: str,
         column: str,
         pattern: str,
+        counter_table: str | None = None,
         timezone: str | datetime.tzinfo = "UTC",
         timeout: Seconds | None = 120,
     ) -> None:
         self._table = TableName.parse("table", table)
         self._column = parse_identifier("column", column)
         self._pattern = Pattern(pattern, _parse_timezone(timezone))
+        self._counter_table = None if counter_table is None else TableName.parse("counter_table", counter_table)
         self._timeout = parse_timeout("timeout", timeout)
 
     def insert(self, hook: MySqlLockHook, row: Row, *, date: Day = None, once_per: Iterable[str] | None = None) -> str:
@@ -83,6 +87,9 @@ class SerialNumbers:
         if not batch.rows:
             return []
         with self._issue(hook, batch, once_per) as issue:
+            known = _known.get(issue.link.session, {}).get(self._tables)
+            if known and (numbers := issue.try_one_trip(known.source, known.database)):
+                return numbers
             with issue.transaction(self._source(issue.link)) as (numbers, _):
                 return numbers
 
@@ -105,7 +112,7 @@ class SerialNumbers:
 
     @property
     def _tables(self) -> object:
-        return self._table, self._column
+        return self._table, self._column, self._counter_table
 
     @contextmanager
     def _issue(self, hook: MySqlLockHook, batch: Batch, once_per: Iterable[str] | None) -> Iterator[Issue]:
@@ -140,7 +147,7 @@ class SerialNumbers:
             known = tables.get(self._tables)
             if not known or known.database != database:
                 table = Table(link, self._table, self._column)
-                source = LargestRow(table)
+                source = CounterRow(link, table, self._counter_table) if self._counter_table else LargestRow(table)
                 known = tables[self._tables] = _Known(database, source)
             return known.source
         finally:

@@ -13,12 +13,13 @@ from pymysql.constants import ER
 from airflow_provider_mysqllock._serials import SerialNumberError, once
 from airflow_provider_mysqllock._serials.pattern import Series
 from airflow_provider_mysqllock._serials.rows import Batch
-from airflow_provider_mysqllock._serials.sources import LargestRow
+from airflow_provider_mysqllock._serials.sources import CounterRow, LargestRow
 from airflow_provider_mysqllock._serials.sql import Link
-from airflow_provider_mysqllock._serials.table import Table, chunks, spell
+from airflow_provider_mysqllock._serials.table import STATEMENT_SIZE, Table, chunks, spell
 
 # CHECKREAD is MariaDB's answer to locking a row that has changed since the snapshot.
 _CONFLICTS = (ER.LOCK_DEADLOCK, ER.LOCK_WAIT_TIMEOUT, ER.CHECKREAD)
+_OUT_OF_RANGE = 1690
 
 
 class _OvertakenError(Exception):
@@ -54,6 +55,23 @@ class Issue:
         self._deadline = time.monotonic() + timeout
         self._values = spell(link, batch)
         self._overtaken: dict[Series, int] = {}
+
+    def try_one_trip(self, source: LargestRow, database: str | None) -> list[str] | None:
+        """Insert and commit, or give ``None`` with nothing written if that takes :meth:`transaction`."""
+        batch = self._batch
+        if not isinstance(source, CounterRow) or self._once_per or len(batch.distinct_series) > 1:
+            return None
+        series = batch.series[0]
+        if sum(map(len, self._values)) + len(self._values) * (len(series.number(0)) + 50) > STATEMENT_SIZE:
+            return None
+        try:
+            numbers = source.insert_in_one_trip(self.link, batch, self._values, database)
+        except BaseException as error:
+            self.link.handle.rollback()
+            if _has_code(error, _OUT_OF_RANGE, ER.DUP_ENTRY, *_CONFLICTS):
+                return None
+            raise
+        return list(map(series.number, numbers)) if numbers else None
 
     @contextmanager
     def transaction(self, source: LargestRow) -> Iterator[tuple[list[str], Any]]:
