@@ -1,0 +1,36 @@
+"""A business table of its own for each test of serial numbers."""
+
+import uuid
+from datetime import date
+
+from airflow_provider_mysqllock.serials import SerialNumbers
+
+APRIL = date(2026, 4, 15)
+PATTERN = "B-{date:%Y%m}-{n:04d}"
+COLUMNS = "no VARCHAR(40) UNIQUE, ref VARCHAR(20), kind VARCHAR(20), code INT UNIQUE, note TEXT, INDEX (ref)"
+
+
+class Ledger:
+    """:param source: "default" or "counter"."""
+
+    def __init__(self, server, source, columns=COLUMNS, options=""):
+        self.server = server
+        self.table = f"ledger_{uuid.uuid4().hex[:12]}"
+        self.counters = f"{self.table}_counters" if source == "counter" else None
+        server.sql(f"CREATE TABLE {self.table} (id INT AUTO_INCREMENT PRIMARY KEY, {columns}) {options}")
+
+    def serials(self, pattern=PATTERN, **options):
+        return SerialNumbers(
+            **{"table": self.table, "column": "no", "counter_table": self.counters, "pattern": pattern} | options
+        )
+
+    def add(self, *numbers):
+        """Write rows as another program would."""
+        self.server.sql(f"INSERT INTO {self.table} (no) VALUES {','.join(['(%s)'] * len(numbers))}", numbers)
+
+    def column(self, name="no"):
+        return [value for (value,) in self.server.sql(f"SELECT {name} FROM {self.table} ORDER BY id")]
+
+
+def april(*numbers):
+    return [f"B-202604-{n:04d}" for n in numbers]
