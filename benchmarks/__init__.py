@@ -1,0 +1,1 @@
+"""Benchmarks. `python -m benchmarks` runs each public module here."""
