@@ -40,7 +40,7 @@ class MySqlLockTrigger(BaseTrigger):
         deadline: float | None = None,
         timeout: float | None = None,
     ) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.lock_names = lock_names
         self.mysql_conn_id = mysql_conn_id
         self.run_key = run_key

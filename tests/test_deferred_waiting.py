@@ -25,7 +25,9 @@ def stock():
 @pytest.fixture(scope="module")
 def small(mysql, stock):
     connections = {"mysql_default": stock.connection_json()}
-    with AirflowStack(mysql, [ROOT / "tests" / "dags"], connections=connections, schedulers=1, parallelism=4) as stack:
+    config = {"operators.default_deferrable": True}  # Only `deferred_gated` relies on it.
+    folders = [ROOT / "tests" / "dags"]
+    with AirflowStack(mysql, folders, connections=connections, config=config, schedulers=1, parallelism=4) as stack:
         stack.load("locked_cases.py")
         yield stack
 
@@ -83,7 +85,7 @@ def test_a_wait_ends_by_on_busy_but_a_later_try_never_skips(small, stock, lock_n
 
 def test_a_waiter_that_is_woken_in_vain_keeps_its_first_deadline(small, stock, lock_name):
     def set_slots(slots):
-        checked(small.api.patch("/api/v2/pools/gate", params={"update_mask": "slots"}, json={"slots": slots}))
+        checked(small.api.patch("/api/v2/pools/gate", json={"pool": "gate", "slots": slots, "include_deferred": False}))
 
     small.create_pool("gate", 1)
     with held(stock, lock_name):

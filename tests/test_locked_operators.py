@@ -68,6 +68,15 @@ def endless(start):
 
 
 @pytest.mark.slow
+def test_without_a_shared_lock_the_same_tasks_overlap(endless):
+    def overlap():
+        both = [ticks(endless, task_id, -1) for task_id in ("bash", "sensor")]
+        return all(both) and overlaps((times[0], times[-1]) for times in both)
+
+    assert endless.until(overlap, 240)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(("task_id", "index"), KINDS)
 def test_each_kind_stops_when_its_session_is_killed(endless, mysql, make_conn, task_id, index):
     run, name = endless, label(endless, task_id, index)

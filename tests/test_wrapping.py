@@ -19,6 +19,7 @@ from airflow.providers.standard.sensors.bash import BashSensor
 from airflow.providers.standard.sensors.date_time import DateTimeSensorAsync
 from airflow.providers.standard.sensors.filesystem import FileSensor
 from airflow.sdk import DAG, BaseOperator, BaseOperatorLink, TaskGroup, task
+from airflow.sdk.exceptions import TaskDeferralError
 from airflow.serialization.serialized_objects import DagSerialization
 
 from airflow_provider_mysqllock.errors import PerRunLockNameWarning
@@ -154,7 +155,7 @@ with DAG("d"):
     locked(BaseOperator(task_id="a"), lock_name="a", deferrable=True)
     MySqlLockOperator(task_id="b", python_callable=print, lock_name="a", deferrable=True)
     task.mysql_lock(lock_name="a")(print_it)()
-print("loaded:", *(name for name in sys.modules if "pymysql" in name or name.endswith("mysqllock.hooks")))
+print("loaded:", *(name for name in sys.modules if name == "pymysql" or name.endswith("mysqllock.hooks")))
 """
     assert subprocess.check_output([sys.executable, "-c", code], text=True).splitlines()[-1] == "loaded:"
 
@@ -333,3 +334,9 @@ def test_a_task_function_stays_locked_through_partial_and_override():
     function = locked(task(lambda x, y: x, task_id="t"), lock_name="a")
     mapped = function.partial(x=1).override(task_id="u").expand(y=[1]).operator
     assert lock_of(mapped.unmap({"op_kwargs": {"y": 1}}))[0] == "a"
+
+
+def test_a_trigger_that_raised_fails_even_a_soft_fail_sensor():
+    sensor = locked(BashSensor(task_id="t", bash_command="true", soft_fail=True), lock_name="a", deferrable=True)
+    with pytest.raises(TaskDeferralError, match="no such connection"):
+        sensor.resume_execution("__fail__", {"error": "no such connection"}, {})

@@ -112,7 +112,7 @@ with dag("deferred_sensor"):
 with dag("deferred_waiter", deferrable=True):
     MySqlLockOperator(task_id="wait", python_callable=span, lock_name=NAME, lock_timeout=3600)
 
-with dag("deferred_gated", deferrable=True):
+with dag("deferred_gated"):
     MySqlLockOperator(task_id="wait", python_callable=span, lock_name=NAME, lock_timeout=15, pool="gate")
 
 with dag("deferred_crowd"):
