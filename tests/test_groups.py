@@ -205,6 +205,16 @@ def test_members_of_every_shape_run_under_one_hold(case):
 
 
 @pytest.mark.slow
+@pytest.mark.needs_airflow34
+@side_by_side
+def test_every_pass_of_a_loop_runs_under_one_hold(case):
+    run = case.start("group_loop")
+    case.ends(run, "success")
+    assert len(case.diary(event="end")) == 2
+    case.one_hold(run)
+
+
+@pytest.mark.slow
 @side_by_side
 def test_members_locked_with_the_groups_name_run_and_take_turns(case):
     run = case.start("group_own_name", block=["a", "b"])
@@ -300,6 +310,7 @@ def holder_dies(case, kill):
     case.ends(run, "failed", lock_hold="failed", a="failed", later="failed", defer="failed")
     assert case.diary(step="later") == case.diary(step="defer", event="end") == []
     assert "does not hold its lock" in run.log("g.later")
+    assert "Clear the whole group" in run.log(HOLD)
 
 
 @side_by_side
@@ -337,6 +348,17 @@ def test_dagrun_timeout_stops_members_then_frees_the_lock(case):
     age = f"UPDATE {case.airflow.database}.dag_run SET start_date = start_date - INTERVAL 1 HOUR WHERE run_id = %s"
     case.server.sql(age, [run.run_id])
     stops_then_frees(case, run)
+
+
+@pytest.mark.slow
+@side_by_side
+def test_teardown_of_a_run_marked_failed_runs_under_the_lock_after_the_work(case):
+    run = case.start("group_teardown", block=["a"])
+    case.reach(run, "a")
+    run.mark_run("failed")
+    case.ends(run, "failed", drop="success")
+    assert case.reach(run, "drop")["holder"] is not None
+    assert case.reach(run, "a", "end")["at"] < case.reach(run, "drop")["at"]
 
 
 @pytest.mark.slow
@@ -419,7 +441,8 @@ def test_group_whose_member_gets_no_slot_fails_and_frees_the_lock(case):
     assert wait_task(run, HOLD) == "failed"
     assert "has run for 5 s (max_idle). They may be waiting for a slot" in run.log(HOLD)
     assert case.holder() is None
-    checked(case.airflow.api.patch("/api/v2/pools/group_no_slot", params={"update_mask": "slots"}, json={"slots": 1}))
+    pool = {"pool": "group_no_slot", "slots": 1, "include_deferred": False}
+    checked(case.airflow.api.patch("/api/v2/pools/group_no_slot", json=pool))
     case.ends(run, "failed")
     assert case.diary() == []
 

@@ -37,16 +37,16 @@ def run_hold(task: Any, context: Context) -> None:
     if not airflow.is_resuming(context):
         names = sorted(task.lock_name, key=str) if isinstance(task.lock_name, set | frozenset) else task.lock_name
         context["ti"].xcom_push(ASKED, {"names": names, "conn_id": task.mysql_conn_id})
+    if context["ti"].try_number > 1 and _had_begun(run):
+        raise AirflowFailException(
+            f"Group {layout.group_id!r} lost its lock part of the way through, and others may have had it since. "
+            "Clear the whole group to run it again."
+        )
     if not _has_work(run):
         log.info("No task of group %r is left to run, so its lock is not taken.", layout.group_id)
         return
     if "skipped" in run.states(*layout.source_ids).values():
         raise AirflowSkipException("The task that gives the group its lock name or connection was skipped.")
-    if context["ti"].try_number > 1 and "success" in run.states(layout.gate_id).values() and not run.was_cleared():
-        raise AirflowFailException(
-            f"Group {layout.group_id!r} lost its lock part of the way through, and others may have had it since. "
-            "Clear the whole group to run it again."
-        )
     in_worker = _airflow.in_task_process()
     work = (lambda: _hold(run)) if in_worker else (lambda: get_current_lock().names)
     try:
@@ -55,6 +55,16 @@ def run_hold(task: Any, context: Context) -> None:
         raise AirflowFailException(f"{error} Clear the whole group to run it again.") from error
     if taken:
         _hold_in_thread(run, taken, task.mysql_conn_id)
+
+
+def _had_begun(run: GroupRun) -> bool:
+    """Whether the group worked under an earlier try of the hold task, and nobody has asked for it to go on."""
+    if "success" in run.states(run.layout.gate_id).values():
+        return not run.was_cleared()
+    # Some members do not come after the gate.
+    dag = run.context["dag"]
+    working = [key for key in run.layout.member_ids if not dag.get_task(key).inherits_from_empty_operator]
+    return not airflow.was_cleared(run.context) and run.count(working, ("success", "deferred", "up_for_retry")) > 0
 
 
 def _has_work(run: GroupRun) -> bool:

@@ -44,12 +44,14 @@ def run_member(layout: Layout, task: BaseOperator, context: Context, work: Calla
     cleared = run.was_cleared(after_skip=hold == "skipped")
     if resuming:  # What it started before deferring has been without the lock.
         raise no_lock(run)
-    if hold == "success" or (cleared and hold in FINISHED):
+    opened = states.get(layout.gate_id) == "success"
+    cleans_up = task.is_teardown and opened and hold != "skipped"  # Airflow runs it even in a run marked failed.
+    if hold == "success" or (hold in FINISHED and (cleared or cleans_up)):
         # An inner group's members will each need this lock, so its hold task must not keep it from them.
         return work() if isinstance(task, MySqlLockHoldOperator) else _run_alone(run, task, work)
     if hold == "skipped":
         raise skipped(run)
-    if hold in FINISHED or (states.get(layout.gate_id) == "success" and not cleared):
+    if hold in FINISHED or (opened and not (cleared or cleans_up)):
         raise no_lock(run)
     log.info("Waiting for %r to take the group's lock.", layout.hold_id)
     come_back_later(run)

@@ -139,6 +139,11 @@ with DAG("group_shapes"), group():
     step("retried", **RETRY)
     step("skipped")
 
+with DAG("group_loop"), group():
+    body = task_group(lambda: step("a"), group_id="body")
+    if hasattr(body, "loop"):  # From Airflow 3.4.
+        body.loop(max_iterations=2)
+
 with DAG("group_own_name"), group():
     locked(step("a"), **LOCK)
     task.mysql_lock(work, task_id="b", **LOCK)()
@@ -182,6 +187,10 @@ with DAG("group_dies", default_args=RETRY), group():
 
 with DAG("group_times_out", dagrun_timeout=timedelta(hours=1)), group():
     step("a") >> step("b")
+
+with DAG("group_teardown"), group():
+    create = step("create")
+    create >> step("a") >> step("drop").as_teardown(setups=create)
 
 with DAG("group_pool", default_args={"pool": "group_one_slot"}), group():
     step("a")
