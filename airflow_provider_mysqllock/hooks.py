@@ -15,7 +15,7 @@ from airflow_provider_mysqllock import _airflow
 from airflow_provider_mysqllock._core import handles, inspection, options
 from airflow_provider_mysqllock._core.endpoint import Endpoint, normalise_extra
 from airflow_provider_mysqllock._core.inspection import Holder, TaskIdentity
-from airflow_provider_mysqllock._core.interrupts import Interrupt, shielded
+from airflow_provider_mysqllock._core.interrupts import shielded
 from airflow_provider_mysqllock._core.locker import Locker
 from airflow_provider_mysqllock._core.names import LockName, Names, parse_name, parse_names
 from airflow_provider_mysqllock._core.options import Seconds
@@ -56,24 +56,34 @@ class MySqlLockHook(MySqlHook):
     ) -> None:
         super().__init__(mysql_conn_id=options.parse_conn_id(mysql_conn_id), **kwargs)
         self.lease = configured_lease() if lease is None else options.parse_lease(lease)
-        self.force_stop = (
-            _airflow.in_task_process() if force_stop is None else options.parse_flag("force_stop", force_stop)
-        )
-        self._locker = Locker(self.lease, self.force_stop)
+        self._force_stop = None if force_stop is None else options.parse_flag("force_stop", force_stop)
+        self._locker = Locker(self.lease)
+        self._closes_on_exit: list[bool] = []
         weakref.finalize(self, self._locker.abandon)
 
+    @property
+    def force_stop(self) -> bool:
+        # Not decided in __init__: a hook may be made while the DAG file is read, before its task runs.
+        return _airflow.in_task_process() if self._force_stop is None else self._force_stop
+
     def __enter__(self) -> Self:
+        # `with get_current_lock().hook as hook:` must not end the task's lock.
+        self._closes_on_exit.append(not (self._closes_on_exit or self._locker.counts))
         self._locker.forget_ended_session()
         return self
 
     @shielded
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self._locker.close(_failure(error))
+        if self._closes_on_exit.pop():
+            _held[:] = [lock for lock in _held if lock.hook is not self]
+            self._locker.close(_failure(error))
 
     @shielded
     def close(self) -> None:
         """Release what is still held and end the session. Raises ``LockLostError`` if a lock was lost."""
-        self._locker.close(_interrupt_in_flight())
+        if self._locker.is_working and any(lock.hook is self for lock in _held):
+            raise LockError("This hook cannot be closed inside its own lock. It is released when the block ends.")
+        self._locker.close(_abort_in_flight(), goes_on=False)
 
     def lock(self, name: Names, timeout: Seconds | None = 0) -> "HeldLock":
         """Hold a name, or all of a list of names, for a ``with`` block.
@@ -89,7 +99,9 @@ class MySqlLockHook(MySqlHook):
     def acquire(self, name: Names, timeout: Seconds | None = 0) -> bool:
         """Like :meth:`lock`, but gives False when busy. Call :meth:`release` in a ``finally``, once for each True."""
         try:
-            self._locker.acquire(self._settings, parse_names(name), options.parse_timeout("timeout", timeout))
+            self._locker.acquire(
+                self._settings, parse_names(name), options.parse_timeout("timeout", timeout), force_stop=self.force_stop
+            )
         except LockBusyError:
             return False
         return True
@@ -100,7 +112,7 @@ class MySqlLockHook(MySqlHook):
 
         :raises LockLostError: the lock did not hold throughout.
         """
-        self._locker.release(parse_names(name), _interrupt_in_flight())
+        self._locker.release(parse_names(name), _abort_in_flight(), goes_on=False)
 
     def holder(self, name: str) -> Holder | None:
         """Who has the lock, or ``None`` if it is free."""
@@ -127,21 +139,16 @@ class MySqlLockHook(MySqlHook):
 
         return create_engine(
             URL.create("mysql+pymysql"),
-            creator=lambda: handles.PooledHandle(self._session().transactions, self),
+            creator=lambda: handles.GuestHandle(self._session().transactions, self),
             **{**(engine_kwargs or {}), "poolclass": NullPool},
         )
 
     @contextmanager
     def _create_autocommit_connection(self, autocommit: bool = False) -> Iterator[Any]:
         shared = self._session().transactions
-        with shared.unit, super()._create_autocommit_connection(autocommit) as handle:
-            try:
-                yield handle
-            except BaseException:
-                # Or the next commit on the session would take half of this call's statements with it.
-                if handle in shared.writers and not shared.depth:
-                    handle.rollback()
-                raise
+        with shared.unit, handles.GuestHandle(shared, self) as handle:
+            handle.autocommit(autocommit)
+            yield handle
 
     def _session(self) -> Session:
         return self._locker.session(self._settings)
@@ -154,7 +161,7 @@ class MySqlLockHook(MySqlHook):
             task = TaskIdentity(ti.dag_id, ti.task_id, ti.run_id, index, ti.try_number)
             run = _airflow.run_key(context)
         main_args = {"local_infile": self.local_infile, "init_command": self.init_command}
-        return Settings(self._endpoint(), self.lease, self.force_stop, task, run, main_args)
+        return Settings(self._endpoint(), self.lease, task, run, main_args)
 
     def _endpoint(self) -> Endpoint:
         connection = self.connection
@@ -205,7 +212,12 @@ class HeldLock:
     @shielded
     def __enter__(self) -> Self:
         self.hook._locker.acquire(
-            self.hook._settings, self._names, self._timeout, outwait_run=self._outwait_run, member_of=self._member_of
+            self.hook._settings,
+            self._names,
+            self._timeout,
+            force_stop=self.hook.force_stop,
+            outwait_run=self._outwait_run,
+            member_of=self._member_of,
         )
         self._thread = threading.get_ident()
         _held.append(self)
@@ -213,8 +225,9 @@ class HeldLock:
 
     @shielded
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        _held.remove(self)
-        self.hook._locker.release(self._names, _failure(error), sweep=self._whole_task)
+        if self in _held:  # Or the hook was closed first, and has released it.
+            _held.remove(self)
+            self.hook._locker.release(self._names, _failure(error), sweep=self._whole_task)
 
 
 def get_current_lock() -> HeldLock:
@@ -232,10 +245,11 @@ def configured_lease() -> float:
 
 def _failure(error: BaseException | None) -> BaseException | None:
     """Some exceptions are a way to end well. A lost lock must not be allowed to hide behind one."""
-    exits_well = type(error) is SystemExit and not error.code
-    return None if exits_well or isinstance(error, AirflowSkipException | DownstreamTasksSkipped) else error
+    ends_well = isinstance(error, AirflowSkipException | DownstreamTasksSkipped | GeneratorExit)
+    return None if ends_well or (type(error) is SystemExit and not error.code) else error
 
 
-def _interrupt_in_flight() -> BaseException | None:
-    error = sys.exception()
-    return error if isinstance(error, Interrupt) else None
+def _abort_in_flight() -> BaseException | None:
+    """In a ``finally``: the interrupt, timeout or Ctrl-C that is cutting the work short."""
+    error = _failure(sys.exception())
+    return None if isinstance(error, Exception) else error

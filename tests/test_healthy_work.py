@@ -31,6 +31,9 @@ def forks_children_that_end(work):
     if not (pid := os.fork()):
         with pytest.raises(LockError, match="parent process"):
             work.hook.run("SELECT 1")
+        with pytest.raises(LockError, match="parent process"):
+            work.hook.acquire("another")
+        time.sleep(0.2)  # For any signal that it might send its parent.
         os._exit(7)
     assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == 7
     work.hook.run("SELECT 1")
@@ -64,6 +67,8 @@ def test_a_forked_child_never_keeps_the_lock(hold, server, lock_name):
 def uses_processes(work):
     with multiprocessing.Pool(2) as pool:
         assert pool.map(abs, [-1, -2]) == [1, 2]
+        pool.close()  # Leaving the block would rely on SIGTERM, which the children of a task ignore, lock or no lock.
+        pool.join()
     child = subprocess.Popen(["true"])
     assert os.wait() == (child.pid, 0)
     with pytest.raises(ChildProcessError):
@@ -73,6 +78,20 @@ def uses_processes(work):
 
 def test_multiprocessing_and_os_wait_work_as_before(hold):
     assert hold(uses_processes).outcome() == "success"
+
+
+def leaves_a_generator_early(work):
+    def rows():
+        with processes.make_hook(work.hook.connection.as_json(), force_stop=True) as hook, hook.lock(f"{work.name}.2"):
+            yield work.shell()
+
+    child = next(rows())
+    assert child.poll() is None
+    child.kill()
+
+
+def test_leaving_a_generator_early_stops_nothing(hold):
+    assert hold(leaves_a_generator_early).outcome() == "success"
 
 
 def start_a_bystander():

@@ -179,3 +179,12 @@ def test_closing_the_hook_releases_everything(conn_id, server, lock_name):
     hook.close()
     with hook, hook.lock(lock_name):
         assert owner(server, lock_name)
+
+
+def test_entering_or_closing_the_hook_inside_its_lock_does_not_release_it(conn_id, server, lock_name):
+    with MySqlLockHook(conn_id) as hook, hook.lock(lock_name):
+        with get_current_lock().hook as same:
+            same.run("SELECT 1")
+        with pytest.raises(LockError, match="cannot be closed inside its own lock"):
+            hook.close()
+        assert owner(server, lock_name)

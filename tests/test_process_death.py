@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import signal
 import time
+from contextlib import suppress
 
 import pytest
 from holders import TICK, Successor, deaf, is_waited_for, owner, slow_to_stop
@@ -133,3 +134,47 @@ def test_work_does_not_go_on_without_its_sentinel(hold):
     os.kill(int(holder.heard("sentinel")), signal.SIGKILL)
 
     assert "the sentinel process" in holder.outcome()
+
+
+def _time_out(seconds):
+    def ring(*_):
+        raise KeyboardInterrupt
+
+    signal.signal(signal.SIGALRM, ring)
+    signal.setitimer(signal.ITIMER_REAL, seconds)
+
+
+def times_out_between_acquire_and_release(work):
+    with processes.make_hook(work.hook.connection.as_json(), force_stop=True) as hook:
+        hook.acquire(f"{work.name}.inner")
+        child = work.shell()
+        try:
+            with suppress(KeyboardInterrupt):
+                try:
+                    _time_out(0.01)
+                    time.sleep(30)
+                finally:
+                    hook.release(f"{work.name}.inner")
+        finally:
+            work.say("child", child.poll())
+
+
+def test_a_timeout_stops_the_children_before_release_frees_the_lock(hold):
+    assert hold(times_out_between_acquire_and_release).heard("child") == str(-signal.SIGTERM)
+
+
+def times_out_while_its_child_is_being_stopped(work):
+    work.shell(f"trap '' TERM; {TICK}")
+    try:
+        work.go_on()
+    finally:
+        _time_out(0.2)
+
+
+def test_a_timeout_during_the_stop_does_not_free_the_lock_early(hold, server, lock_name):
+    holder = hold(times_out_while_its_child_is_being_stopped, lease=300)
+    successor = Successor(server, lock_name)
+    until((holder.folder / "ticks").exists)
+    holder.kill_session()
+
+    assert holder.last_tick() < successor.started_at()

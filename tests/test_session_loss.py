@@ -295,3 +295,22 @@ def test_without_force_stop_nothing_is_killed_and_the_marker_outlasts_the_lease(
 
 def test_a_hook_outside_a_worker_does_not_force(hook):
     assert hook.force_stop is False
+
+
+def test_losing_two_hooks_at_once_does_not_cut_the_clean_up_short(hook, conn_id, server, lock_name):
+    cleaned = []
+
+    def work():
+        with hook.lock(lock_name), MySqlLockHook(conn_id) as inner, inner.lock(f"{lock_name}.inner"):
+            outer_session = owner(server, lock_name)
+            try:
+                server.sql(f"KILL {owner(server, f'{lock_name}.inner')}")
+                time.sleep(30)
+            finally:
+                server.sql(f"KILL {outer_session}")
+                time.sleep(0.3)
+                cleaned.append(True)
+
+    with pytest.raises(LockLostError):
+        work()
+    assert cleaned

@@ -1,5 +1,8 @@
 """The user's SQL runs on the session that holds the lock."""
 
+import threading
+from contextlib import suppress
+
 import pymysql
 import pytest
 import sqlalchemy
@@ -7,6 +10,7 @@ from holders import owner
 
 from airflow_provider_mysqllock.errors import LockError
 from airflow_provider_mysqllock.hooks import MySqlLockHook
+from devstack import servers
 
 ID = "SELECT CONNECTION_ID()"
 
@@ -140,3 +144,67 @@ def test_ping_never_reconnects(hook, server):
     server.sql(f"KILL {hook.get_first(ID)[0]}")
     with pytest.raises((pymysql.OperationalError, LockError)):
         connection.ping(reconnect=True)
+
+
+@pytest.mark.parametrize("autocommit", [False, True])
+def test_a_read_does_not_commit_another_connections_half(hook, table, committed, autocommit):
+    connection = hook.get_conn()
+    connection.cursor().execute(f"INSERT INTO {table} VALUES (1)")
+    hook.run("/* a read */ SELECT 1", autocommit=autocommit)
+    with pytest.raises(LockError, match="has uncommitted writes"):
+        hook.run(f"INSERT INTO {table} VALUES (2)", autocommit=autocommit)
+    connection.rollback()
+    assert committed() == []
+
+
+def test_a_write_that_reports_no_rows_is_not_undone_by_another_connections_close(hook, table, committed):
+    hook.run(f"CREATE PROCEDURE p{table}() BEGIN INSERT INTO {table} VALUES (1); DELETE FROM {table} WHERE n = 0; END")
+    connection = hook.get_conn()
+    connection.cursor().execute(f"CALL p{table}()")
+    hook.get_conn().close()
+    connection.commit()
+    assert committed() == [1]
+
+
+def test_another_threads_commit_is_not_lost_in_a_transaction_that_rolls_back(hook, table, committed):
+    def write():
+        with hook.get_conn() as connection:
+            connection.cursor().execute(f"INSERT INTO {table} VALUES (2)")
+            connection.commit()
+
+    thread = threading.Thread(target=write)
+    with suppress(KeyError), hook.transaction() as cursor:
+        cursor.execute(f"INSERT INTO {table} VALUES (1)")
+        thread.start()
+        thread.join(0.2)
+        raise KeyError
+    thread.join()
+    assert committed() == [2]
+
+
+def test_a_transaction_that_the_server_rolled_back_does_not_commit_its_second_half(make_conn):
+    def write():
+        with hook.transaction() as cursor:
+            cursor.execute("SET innodb_lock_wait_timeout = 0")
+            cursor.execute("INSERT INTO t VALUES (1)")
+            with suppress(pymysql.OperationalError):
+                cursor.execute("INSERT INTO t VALUES (2)")
+            cursor.execute("INSERT INTO t VALUES (3)")
+
+    with servers.mysql(options=["--innodb-rollback-on-timeout"]) as server, server.connect() as other:
+        server.sql("CREATE TABLE t (n INT PRIMARY KEY)")
+        other.begin()
+        other.cursor().execute("INSERT INTO t VALUES (2)")
+        with MySqlLockHook(make_conn(server)) as hook, pytest.raises(LockError, match="rolled back by the server"):
+            write()
+        assert server.sql("SELECT * FROM t") == []
+
+
+@pytest.mark.filterwarnings("ignore:Previous unbuffered")
+def test_a_stream_that_is_cut_short_does_not_look_finished(hook):
+    cursor = hook.get_conn().cursor(pymysql.cursors.SSCursor)
+    cursor.execute("SELECT 1 UNION SELECT 2")
+    cursor.fetchone()
+    hook.run("SELECT 3")
+    with pytest.raises(LockError, match="rows were dropped"):
+        cursor.fetchone()

@@ -2,8 +2,7 @@
 
 import os
 import sys
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
@@ -37,19 +36,3 @@ def run_key(context: "Context") -> str:
     """Equal for the tasks of one DAG run. Two deployments can share a DAG id and a run id, but not the start time."""
     run = context["dag_run"]
     return f"{run.dag_id}\n{run.run_id}\n{run.start_date and run.start_date.timestamp()}"
-
-
-def check_overrides(decorator: Any, check: Callable[[Mapping[str, Any]], object]) -> Any:
-    """Have a ``@task`` object check its arguments now and after each ``.override()``.
-
-    Airflow builds no operator for a mapped task until it runs, so nothing else would at parse time.
-    """
-    base = type(decorator)
-
-    def post_init(self: Any) -> None:
-        base.__attrs_post_init__(self)
-        check(self.kwargs)
-
-    decorator.__class__ = type(base.__name__, (base,), {"__attrs_post_init__": post_init})
-    check(decorator.kwargs)
-    return decorator

@@ -4,6 +4,7 @@ Callers of ``get_conn()`` expect a connection of their own, which they close. Ea
 handles share the session's one transaction, and see to it that none loses another's writes in silence.
 """
 
+import re
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -15,6 +16,8 @@ from pymysql.constants import ER
 
 from airflow_provider_mysqllock._core.wire import Wire
 from airflow_provider_mysqllock.errors import LockError
+
+_READ = re.compile(rb"(?:\s|\(|/\*.*?\*/|(?:--|#)[^\n]*\n)*+(?:SELECT|WITH|SHOW|DESC|EXPLAIN|SET|DO|USE)", re.I | re.S)
 
 
 class Transactions:
@@ -41,8 +44,11 @@ class Transactions:
         try:
             return self.wire.call(exchange, *args)
         except pymysql.Error as error:
-            if error.args and error.args[0] == ER.LOCK_DEADLOCK:
-                self._undone("a deadlock")
+            # A deadlock ends the whole transaction, and so does a timeout under innodb_rollback_on_timeout.
+            if self.writers and error.args and error.args[0] in (ER.LOCK_DEADLOCK, ER.LOCK_WAIT_TIMEOUT):
+                self.wire.call(self.wire.ping, False)
+                if not self.wire.in_transaction:
+                    self._undone(f"the server ({error.args[-1]})")
             raise
 
     def is_open(self) -> bool:
@@ -109,31 +115,45 @@ class Handle:
     def query(self, sql: str | bytes, unbuffered: bool = False) -> int:
         if isinstance(sql, str):  # Here, where a failure is not taken for a statement cut short.
             sql = sql.encode(self._wire.encoding, "surrogateescape")
-        with self._wire.turn:
-            if not self._shared.depth and self._wire.get_autocommit() != self._autocommit:
-                self._shared.call(self._wire.autocommit, self._autocommit)
-            return self._read(self._wire.query, sql, unbuffered)
+        shared = self._shared
+        writes = not _READ.match(sql)
+        with shared.unit, self._wire.turn:
+            if writes:
+                self._before_write()
+            # Switching autocommit on would commit.
+            if self._wire.get_autocommit() != self._autocommit and not self._is_in_anothers_transaction():
+                shared.call(self._wire.autocommit, self._autocommit)
+            return self._read(writes, self._wire.query, sql, unbuffered)
+
+    def _before_write(self) -> None:
+        pass
+
+    def _is_in_anothers_transaction(self) -> bool:
+        return bool(self._shared.depth or self._shared.writers - {self})
 
     def next_result(self, unbuffered: bool = False) -> int:
         with self._wire.turn:
             if self._result is not self._wire.result:  # A later statement has drained the rest.
                 self._result.has_next = False
                 return 0
-            return self._read(self._wire.next_result, unbuffered)
+            return self._read(False, self._wire.next_result, unbuffered)
 
-    def _read(self, exchange: Callable[..., int], *args: Any) -> int:
+    def _read(self, writes: bool, exchange: Callable[..., int], *args: Any) -> int:
         shared = self._shared
         shared.used = True
         affected: int = shared.call(exchange, *args)
         result = self._result = self._wire.result
-        if result.description is None:
-            if not self._wire.in_transaction:
-                shared.writers.clear()
-                shared.used = bool(result.has_next)
-            elif affected:
+        if result.description is not None:
+            # The status is not known after rows, which CALL and INSERT ... RETURNING give too.
+            if writes and (self._wire.in_transaction or not self._wire.get_autocommit()):
                 shared.writers.add(self)
-        elif result.unbuffered_active:
-            shared.on_stream()
+            if result.unbuffered_active:
+                shared.on_stream()
+        elif not self._wire.in_transaction:
+            shared.writers.clear()
+            shared.used = bool(result.has_next)
+        elif writes or affected:
+            shared.writers.add(self)
         return affected
 
     def autocommit(self, value: bool) -> None:
@@ -155,34 +175,48 @@ class Handle:
         shared = self._shared
         if self.undone_by:
             cause = self.undone_by
-            self.rollback()
+            Handle.rollback(self)
             raise LockError(f"Nothing was committed: this transaction had been rolled back by {cause}.")
-        if not shared.depth:
-            shared.commit()
+        with shared.unit:
+            if not shared.depth:
+                shared.commit()
 
     def rollback(self) -> None:
         # A session that is gone has rolled back already, and an error here would hide the one being handled.
-        with suppress(pymysql.Error):
+        with self._shared.unit, suppress(pymysql.Error):
             self._shared.roll_back("a rollback elsewhere on the same session")
         self.undone_by = None
 
     def close(self) -> None:
         """Roll back what is uncommitted, unless the transaction is someone else's too."""
-        if not self._shared.depth and self._shared.writers <= {self}:
-            self.rollback()
+        with self._shared.unit:
+            if not self._is_in_anothers_transaction():
+                self.rollback()
 
 
-class PooledHandle(Handle):
-    """For SQLAlchemy, which rolls back after every read as a matter of hygiene."""
+class GuestHandle(Handle):
+    """For the hook's methods and SQLAlchemy, which commit or roll back after every read as a matter of course."""
+
+    def _before_write(self) -> None:
+        if not self._shared.depth and self._is_in_anothers_transaction():
+            raise LockError(
+                "Another connection of this hook has uncommitted writes, which this statement's commit would take "
+                "with it. Commit them first, or put both in one hook.transaction()."
+            )
 
     def commit(self) -> None:
-        super().commit()
-        self._shared.writers.discard(self)
+        shared = self._shared
+        with shared.unit:
+            if self in shared.writers:
+                self._before_write()
+            if self.undone_by or not self._is_in_anothers_transaction():
+                super().commit()
+            shared.writers.discard(self)
 
     def rollback(self) -> None:
-        shared = self._shared
-        if self in shared.writers or not (shared.depth or shared.writers):
-            super().rollback()
+        with self._shared.unit:
+            if self in self._shared.writers or not self._is_in_anothers_transaction():
+                super().rollback()
 
 
 @contextmanager

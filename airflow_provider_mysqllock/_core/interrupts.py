@@ -104,9 +104,17 @@ def _restore() -> None:
             signal.signal(signum, current)
 
 
+def _is_unwinding() -> bool:
+    """Whether another lock's interrupt is being handled. A second would cut the clean-up short."""
+    error = sys.exception()
+    while error and not isinstance(error, Interrupt):
+        error = error.__context__
+    return error is not None
+
+
 def _deliver(frame: FrameType | None) -> bool:
     due = [target for target in targets if target.interrupt_due and target.thread == threading.get_ident()]
-    if due and not _is_shielded(frame):
+    if due and not _is_shielded(frame) and not _is_unwinding():
         for target in due:
             target.interrupt_due = False
         raise Interrupt("The work under a MySQL lock was told to stop.")

@@ -26,11 +26,10 @@ _MARKER_POLL = 0.01
 class Locker:
     """The locks of one hook. Methods that may open a session take a function that gives its settings."""
 
-    def __init__(self, lease: float, force_stop: bool) -> None:
+    def __init__(self, lease: float) -> None:
         self.on_kill: Callable[[], None] | None = None
         self.counts: Counter[LockName] = Counter()
         self._lease = lease
-        self._force_stop = force_stop
         self._session: Session | None = None
         self._work: Work | None = None
         self._mutex = threading.RLock()
@@ -59,6 +58,7 @@ class Locker:
         names: Sequence[LockName],
         timeout: float,
         *,
+        force_stop: bool,
         outwait_run: bool = False,
         member_of: LockName | None = None,
     ) -> None:
@@ -69,14 +69,14 @@ class Locker:
             this token. Raises ``HolderGoneError`` if none does.
         """
         wait = Wait(timeout, outwait_run)
-        work = self._claim_work()
+        work = self._claim_work(force_stop)
         new = [name for name in names if name not in self.counts]
         taken: list[LockName] = []
         try:
             interrupts.register(work)
             session = self._take(settings, new, wait, taken, member_of)
             if not self.counts:
-                work.begin(session.sentinel, wait.attempted_at + KILL * self._lease)
+                work.begin(session.sentinel if work.force_stop else None, wait.attempted_at + KILL * self._lease)
             session.fence()
             if work.error:
                 raise work.error
@@ -89,14 +89,21 @@ class Locker:
                 raise LockError(f"Could not take {describe(names)}: {error}", names[0].text) from error
             raise
 
-    def _claim_work(self) -> Work:
+    @property
+    def is_working(self) -> bool:
+        """Whether work runs under a lock of this process, and has not been told to stop."""
+        return bool(self.counts and self._session and not self._session.ended and self._work and not self._work.error)
+
+    def _claim_work(self, force_stop: bool) -> Work:
         with self._mutex:
-            if self._session and self._session.forked and not self.counts:
+            if self._session and self._session.forked:
+                if self.counts:
+                    self._session.fence()
                 self._work = None
             if self._work is None:
                 self._work = Work(
                     lease=self._lease,
-                    force_stop=self._force_stop,
+                    force_stop=force_stop,
                     on_kill=self.on_kill,
                     cancel_statement=self._cancel_statement,
                 )
@@ -129,7 +136,8 @@ class Locker:
                 names[0].text,
             )
         session.open_marker()
-        session.post_sentinel()
+        if self._work and self._work.force_stop:
+            session.post_sentinel()
         for name in names:
             take = _polled(session.join, name, member_of) if member_of else partial(session.main.get_lock, name)
             wait.until(session, name, take)
@@ -165,10 +173,18 @@ class Locker:
                         session.lose(reason)
 
     @shielded
-    def release(self, names: Sequence[LockName], failure: BaseException | None = None, *, sweep: bool = False) -> None:
+    def release(
+        self,
+        names: Sequence[LockName],
+        failure: BaseException | None = None,
+        *,
+        sweep: bool = False,
+        goes_on: bool = True,
+    ) -> None:
         """Release names that were acquired. Raises if the work must not count as done.
 
-        :param failure: what the work raised. If this method returns, the caller lets that go on.
+        :param failure: what the work raised.
+        :param goes_on: the caller is sure to let ``failure`` go on, so it can carry the news of a loss.
         :param sweep: after any failure, stop the processes that the work left running.
         """
         session, work = self._session, self._work
@@ -193,7 +209,8 @@ class Locker:
                 return
             raise error.with_traceback(failure.__traceback__) from None
         # Once the work has been told to stop, its errors most likely come from that: a killed child, a dead socket.
-        if failure is None or isinstance(failure, pymysql.Error) or (was_stopped and isinstance(failure, Exception)):
+        consequence = isinstance(failure, Exception if was_stopped else pymysql.Error)
+        if failure is None or consequence or not goes_on:
             raise error from failure
         failure.add_note(str(error))
 
@@ -224,17 +241,16 @@ class Locker:
     def _finish(self, session: Session, work: Work, names: list[LockName], *, failed: bool, aborted: bool) -> None:
         """Release the last names: first the work stops, then the locks go."""
         in_order = False
-        strays: list[threading.Thread] = []
         try:
-            strays = work.finish(failed=failed, aborted=aborted)
-            if not strays:
+            work.finish(failed=failed, aborted=aborted)
+            if not work.strays:
                 work.end()
                 self._let_go(session, names)
                 in_order = not (session.ended or work.error)
         finally:
             self._work = None
-            if strays:
-                _linger(session, work, strays)
+            if work.strays:
+                _linger(session, work)
             elif in_order:
                 session.work = None
             else:
@@ -242,12 +258,12 @@ class Locker:
                 session.close("its work was stopped", holding=True)
 
     @shielded
-    def close(self, failure: BaseException | None = None) -> None:
+    def close(self, failure: BaseException | None = None, *, goes_on: bool = True) -> None:
         """Release what is still held, and end the session."""
         try:
             if self.counts:
                 self.counts = Counter(set(self.counts))
-                self.release(sorted(self.counts), failure)
+                self.release(sorted(self.counts), failure, goes_on=goes_on)
         finally:
             if self._session and not self._session.lingering:
                 self._session.close("it was closed")
@@ -258,11 +274,11 @@ class Locker:
             self.close()
 
 
-def _linger(session: Session, work: Work, threads: list[threading.Thread]) -> None:
+def _linger(session: Session, work: Work) -> None:
     """A thread cannot be killed. Keep the locks until the work's threads have ended, or the process has."""
 
     def close_after_threads() -> None:
-        for thread in threads:
+        for thread in work.strays:
             thread.join()
         work.end()
         session.close("its work was stopped", holding=True)

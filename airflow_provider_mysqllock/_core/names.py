@@ -43,6 +43,9 @@ class LockName:
     """What ``GET_LOCK`` gets."""
     text: str
 
+    def __hash__(self) -> int:
+        return hash(self.server)
+
     def __str__(self) -> str:
         return repr(self.text) if self.server == self.text else f"{self.text!r} (on the server: {self.server!r})"
 

@@ -21,6 +21,7 @@ from airflow_provider_mysqllock._core.work import Work, exempt
 from airflow_provider_mysqllock.errors import LockError, LockLostError
 
 _BRIEFLY = 2
+_READ_ONLY = "CONCAT(@@read_only) NOT IN ('0','OFF')"  # MariaDB 12 gives a word.
 
 
 class HolderGoneError(LockLostError):
@@ -31,7 +32,6 @@ class HolderGoneError(LockLostError):
 class Settings:
     endpoint: Endpoint
     lease: float
-    force_stop: bool
     task: inspection.TaskIdentity | None = None
     run: str | None = None
     """Equal for the tasks of one DAG run, and for no others."""
@@ -120,7 +120,7 @@ class Session:
                 "exclude. Point the connection at one server, not at a load balancer."
             )
         if endpoint.single_node:
-            self._was_read_only = topology.is_on(marker.select("@@read_only")[0])
+            self._was_read_only = bool(marker.answers(_READ_ONLY)[0])
         elif hazard := topology.hazard(marker):
             raise LockError(
                 f"The server of connection {endpoint.conn_id!r} is {hazard}. Point the connection at the primary; "
@@ -128,7 +128,7 @@ class Session:
             )
 
     def post_sentinel(self) -> None:
-        if self.settings.force_stop and not self.sentinel:
+        if not self.sentinel:
             sockets = [wire.socket.fileno() for wire in (self.main, self.open_marker())]
             self.sentinel = exempt(Sentinel(sockets, self.settings.lease))
             self.lease.wake()
@@ -147,9 +147,9 @@ class Session:
         """With the name ours: take its marker, if the last holder's work has all stopped."""
         marker = self.open_marker()
         with marker.turn:
-            answer, ours, read_only = marker.select(
+            answer, ours, read_only = marker.answers(
                 f"IF({name.any_member_sql} IS NULL,GET_LOCK({name.marker_sql},0),0) a,"
-                f"{self._holds_sql(name)} b,@@read_only c"
+                f"{self._holds_sql(name)} b,{_READ_ONLY} c"
             )
             if problem := self._problem(None if ours else name, read_only):
                 self.lose(problem)
@@ -219,7 +219,7 @@ class Session:
         assert self.marker
         names = list(self.held)
         columns = "".join(f",{self._holds_sql(name)} a" for name in names)
-        read_only, *still = self.marker.select(f"@@read_only{columns}", timeout)
+        read_only, *still = self.marker.select(f"{_READ_ONLY}{columns}", timeout)
         gone = (name for name, ours in zip(names, still, strict=True) if not ours)
         if names and (problem := self._problem(next(gone, None), read_only)):
             self.lose(problem)
@@ -229,7 +229,7 @@ class Session:
             return "the task that held it for the group no longer does"
         if gone:
             return f"its MySQL session no longer holds {gone}"
-        if topology.is_on(read_only) and not self._was_read_only:
+        if read_only and not self._was_read_only:
             return "the server turned read-only, so another may be the primary now"
         return None
 
@@ -257,8 +257,8 @@ class Session:
             if not (marker and marker.turn.acquire(timeout=_BRIEFLY)):
                 return
             stack.callback(marker.turn.release)
-            # After a restart the id may be someone else's.
-            if marker.select(f"IS_USED_LOCK({self._proof})", timeout)[0] == self.main_id:
+            # After a restart the id may be someone else's, and a proxy has ids of its own for KILL.
+            if marker.select(f"IS_USED_LOCK({self._proof})", timeout)[0] == self.main_id == self.main.greeting_id:
                 with suppress(pymysql.OperationalError):  # It has just ended.
                     marker.rows(f"KILL {what} {self.main_id:d}", timeout)
             if what == "CONNECTION":  # The server frees a closed session's locks in its own time.

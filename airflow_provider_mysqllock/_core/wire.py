@@ -41,6 +41,13 @@ def taken(answer: int | None, name: LockName) -> bool:
     return answer == 1
 
 
+def _stream_was_cut() -> None:
+    raise LockError(
+        "This streaming cursor's rows were dropped, because its session was used for something else or closed. "
+        "Read them all first, or use a buffered cursor."
+    )
+
+
 class Wire(pymysql.connections.Connection):
     """A connection that never reconnects, and whose session lasts until :meth:`hang_up`.
 
@@ -83,6 +90,8 @@ class Wire(pymysql.connections.Connection):
         assert self._sock
         self._read_timeout = self._write_timeout = None
         self.mariadb = "mariadb" in self.server_version.lower()
+        self.greeting_id: int = self.thread_id()  # type: ignore[no-untyped-call]
+        """The id that KILL takes. Behind a proxy it differs from CONNECTION_ID()."""
         self.encrypted = bool(self.ssl)
         # PyMySQL closes its socket when a read is interrupted. That would free the lock while the work is
         # still unwinding, so this copy keeps the session open.
@@ -101,6 +110,15 @@ class Wire(pymysql.connections.Connection):
     def _read_packet(self, packet_type: type[MysqlPacket] = MysqlPacket) -> MysqlPacket:
         with self.turn:  # A streaming cursor reads its rows outside call().
             return super()._read_packet(packet_type)  # type: ignore[no-untyped-call,no-any-return]
+
+    def _execute_command(self, command: int, sql: str | bytes) -> None:
+        self._cut_stream()
+        super()._execute_command(command, sql)  # type: ignore[misc]
+
+    def _cut_stream(self) -> None:
+        """PyMySQL drops a stream's unread rows at the next statement, and its reader would see a normal end."""
+        if self._result is not None and self._result.unbuffered_active:
+            self._result._read_rowdata_packet_unbuffered = _stream_was_cut
 
     @property
     def result(self) -> Any:
@@ -149,10 +167,21 @@ class Wire(pymysql.connections.Connection):
         # Without LIMIT, sql_select_limit=0 would give no row and take no lock.
         return self.rows(f"SELECT {columns} LIMIT 1", timeout)[0]
 
+    def answers(self, columns: str) -> list[int | None]:
+        """Like :meth:`select`, for integers. Skipping the columns' descriptions halves the cost of a lock."""
+        return self.call(self._read_integers, f"SELECT {columns} LIMIT 1", timeout=self._patience)
+
+    def _read_integers(self, sql: str) -> list[int | None]:
+        driver: Any = super()
+        self._execute_command(COMMAND.COM_QUERY, sql)
+        count = driver._read_packet().read_length_encoded_integer()
+        *_, row, _ = [driver._read_packet() for _ in range(count + 3)]  # Descriptions, an end mark, the row, another.
+        return [None if (value := row.read_length_coded_string()) is None else int(value) for _ in range(count)]
+
     def get_lock(self, name: LockName, seconds: float) -> bool:
         """Take a lock that this session does not hold, waiting up to a finite number of seconds."""
         if seconds <= 0:
-            return taken(self.select(f"GET_LOCK({name.sql},0) a")[0], name)
+            return taken(self.answers(f"GET_LOCK({name.sql},0) a")[0], name)
         # Each form overrides a server-wide limit on statement time, for this statement only.
         if self.mariadb:
             sql = f"SET STATEMENT max_statement_time=0 FOR SELECT GET_LOCK({name.sql},{seconds:.6f}) a"
@@ -169,7 +198,7 @@ class Wire(pymysql.connections.Connection):
 
     def release_lock(self, name: LockName, lock_sql: str | None = None) -> None:
         """Release the name, or one of its companions. RELEASE_LOCK gives 1 (ours), 0 (another's) or NULL (free)."""
-        (answer,) = self.select(f"RELEASE_LOCK({lock_sql or name.sql}) a")
+        (answer,) = self.answers(f"RELEASE_LOCK({lock_sql or name.sql}) a")
         if answer != 1:
             state = "free" if answer is None else "held by another session"
             raise LockLostError(f"at its release, lock {name} was {state}", name.text)
@@ -211,9 +240,13 @@ class Wire(pymysql.connections.Connection):
             self._drop_socket()
 
     def _drop_socket(self) -> None:
+        self._force_close()  # type: ignore[attr-defined]
+        self._let_go_of_socket()
+
+    def _let_go_of_socket(self) -> None:
+        self._cut_stream()
         if self._result is not None:  # Or a streaming cursor would go on reading when it is collected.
             self._result.unbuffered_active = self._result.has_next = False
-        self._force_close()  # type: ignore[attr-defined]
         self.socket.close()
 
     def _disown(self) -> None:
@@ -223,6 +256,4 @@ class Wire(pymysql.connections.Connection):
         if self._sock:
             # Closing PyMySQL's reader could wait for ever on a lock that another thread held at the fork.
             forks.blank(self._sock.fileno())
-        if self._result is not None:
-            self._result.unbuffered_active = self._result.has_next = False
-        self.socket.close()
+        self._let_go_of_socket()

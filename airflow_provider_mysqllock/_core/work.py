@@ -66,6 +66,8 @@ class Work:
         self.interrupt_due = False
         self.error: LockError | None = None
         """Why the work was told to stop."""
+        self.strays: list[threading.Thread] = []
+        """Threads that work which ended badly has left running."""
         self._grace = lease * GRACE
         self._on_kill = on_kill
         self._on_kill_thread: threading.Thread | None = None
@@ -115,8 +117,8 @@ class Work:
         if unguarded:
             self._signal_children(signal.SIGKILL)
 
-    def finish(self, *, failed: bool, aborted: bool) -> list[threading.Thread]:
-        """The work's thread is back. If it ended badly, stop what it left; return threads that still run.
+    def finish(self, *, failed: bool, aborted: bool) -> None:
+        """The work's thread is back. If it ended badly, stop what it left.
 
         :param failed: the processes that it started must not outlive the lock.
         :param aborted: it was cut short from outside, by a timeout say, so ``on_kill`` is due as well.
@@ -125,28 +127,35 @@ class Work:
             self._finishing, self.interrupt_due = True, False
         interrupts.unregister(self)
         if not (self._running and (self.error or failed or aborted)):
-            return []
-        with self._mutex:
-            self._start_grace("It held a MySQL lock and its work was cut short.", self._grace)
-        if self.error or aborted:
-            self._call_on_kill(self._kill_at - time.monotonic())
-        if not self._sentinel:
-            return []
-        self._signal_children(signal.SIGTERM)
-        # The children's time ends just before our own, so that the task can still fail in order.
-        if not processes.wait(self._tag, os.getpid(), self._kill_at - min(1, self._grace / 4)):
-            processes.wait(self._tag, os.getpid(), self._kill_at, kill=True)
-        with self._mutex:
-            if not self.error:
-                self._stopping = None
-                self._order_kill(time.monotonic() + 3 * self._grace)
-        return [
+            return
+        try:
+            with self._mutex:
+                self._start_grace("It held a MySQL lock and its work was cut short.", self._grace)
+            if self.error or aborted:
+                self._call_on_kill(self._kill_at - time.monotonic())
+            self._signal_children(signal.SIGTERM)
+            # The children's time ends just before our own, so that the task can still fail in order.
+            processes.wait(self._tag, os.getpid(), self._kill_at - min(1, self._grace / 4))
+        finally:  # A timeout that strikes meanwhile takes away their grace, not their end.
+            if self._sentinel:
+                self._end_by_force()
+
+    def _end_by_force(self) -> None:
+        self.strays = [
             thread
             for thread in threading.enumerate()
             if thread not in self._threads_before
             and thread is not threading.current_thread()
             and not thread.name.startswith((THREAD_PREFIX, "Dummy-"))
         ]
+        processes.wait(self._tag, os.getpid(), self._kill_at, kill=True)
+        with self._mutex:
+            if not self.error:
+                self._stopping = None
+                self._order_kill(time.monotonic() + 3 * self._grace)
+            elif self.strays:
+                names = ", ".join(thread.name for thread in self.strays)
+                self._start_grace(f"{self.error} Threads started under the lock went on: {names}.", self._grace)
 
     def end(self) -> None:
         """Nothing of the work runs any more."""
