@@ -80,7 +80,7 @@ class Report:
         Publisher.stop_all()
         record = self._record("skipped", time.time())
         names = (busy.lock_name,) if busy.lock_name else record.names
-        self._write(replace(record, names=names, holder=getattr(busy, "holder", None), reason=str(busy)))
+        self._write(replace(record, names=names, holder=busy.holder, reason=str(busy)))
 
     def _publish(self) -> bool:
         """Say that the task waits or holds, once its sessions are open. True when it has said that it holds."""

@@ -1,5 +1,7 @@
 """``airflow mysqllock``. Every `airflow` command imports this, so the commands themselves load when they run."""
 
+from argparse import Namespace
+
 from airflow.cli.cli_config import ARG_OUTPUT, ARG_VERBOSE, ActionCommand, Arg, GroupCommand, lazy_load_command
 
 _CONN_ID = Arg(("--conn-id",), help="Connections to look at, comma-separated (default: [mysqllock] conn_ids)")
@@ -13,8 +15,15 @@ _CONN_IDS = Arg(
 
 
 def _command(name: str, function: str, description: str, *args: Arg) -> ActionCommand:
-    func = lazy_load_command(f"airflow_provider_mysqllock._cli.{function}")
-    return ActionCommand(name=name, help=description, func=func, args=(*args, ARG_OUTPUT, ARG_VERBOSE))
+    def run(parsed: Namespace) -> None:
+        from airflow.utils.cli import suppress_logs_and_warning
+        from airflow.utils.providers_configuration_loader import providers_configuration_loaded
+
+        # Around the import too: Airflow 3.2's models log to standard output as they load, which would spoil JSON.
+        command = lazy_load_command(f"airflow_provider_mysqllock._cli.{function}")
+        suppress_logs_and_warning(providers_configuration_loaded(command))(parsed)
+
+    return ActionCommand(name=name, help=description, func=run, args=(*args, ARG_OUTPUT, ARG_VERBOSE))
 
 
 def get_cli_commands() -> list[GroupCommand]:

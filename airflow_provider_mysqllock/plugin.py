@@ -15,11 +15,13 @@ async def _app(scope: Any, receive: Any, send: Any) -> None:
     await app(scope, receive, send)
 
 
-def _icon(colour: str) -> str:
+def _icon(colour: str, outline: str) -> str:
+    """Airflow shows the same image on a light button and on the dark one that is selected, hence the outline."""
+    shape = '<rect x="4" y="10" width="16" height="12" rx="2"/><path d="M8 10V6a4 4 0 0 1 8 0v4M12 15v2" fill="none"/>'
     return "data:image/svg+xml," + quote(
-        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 24 24" fill="none" stroke="{colour}" stroke-width="2"'
-        ' stroke-linecap="round"><rect x="4" y="10" width="16" height="12" rx="2"/>'
-        '<path d="M8 10V6a4 4 0 0 1 8 0v4M12 15v2"/></svg>'
+        '<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 24 24" stroke-linecap="round">'
+        f'<g stroke="{outline}" fill="{outline}" stroke-width="4">{shape}</g>'
+        f'<g stroke="{colour}" fill="none" stroke-width="2">{shape}</g></svg>'
     )
 
 
@@ -47,7 +49,7 @@ class MySqlLockPlugin(AirflowPlugin):
                 "href": ui_path(f"{APP_PREFIX}/"),
                 "destination": "nav",
                 "url_route": PAGE_ROUTE,
-                "icon": _icon("#1c2b4a"),
-                "icon_dark_mode": _icon("#dbe4f5"),
+                "icon": _icon("#344a6b", "#dbe6f5"),
+                "icon_dark_mode": _icon("#b4c8e6", "none"),
             }
         ]

@@ -7,6 +7,7 @@ import json
 import re
 import socket
 import threading
+from importlib.metadata import version
 from types import SimpleNamespace
 from urllib.parse import urlsplit
 
@@ -191,7 +192,10 @@ def test_the_note_keeps_what_was_there_and_gains_each_skip_as_text(page, scene, 
         f"Skipped `{task}`: `Lock '{NAMES[conn]}'" for task in ("sibling", "work")
     ]
     page.goto(f"/dags/{run.dag_id}/runs/{run.run_id}")
-    expect(page.locator("code").filter(has_text=f"Lock '{NAMES[conn]}' is held by").first).to_be_attached()
+    shown = page.locator("code").filter(has_text=f"Lock '{NAMES[conn]}' is held by").first
+    if version("apache-airflow").startswith("3.2."):  # It has the note behind a button.
+        page.get_by_role("button", name="Note", exact=True).click()
+    expect(shown).to_be_attached()
     expect(page.locator("img[src=x], a[href=y]")).to_have_count(0)
 
 
@@ -222,13 +226,19 @@ def test_the_page_shows_holders_and_waiters_as_text_and_leads_to_their_logs(page
 def test_two_clicks_lead_from_a_stuck_or_skipped_task_to_the_holders_log(page, scene, conn, kind):
     run = getattr(scene, kind)[conn]
     page.goto(f"/dags/{run.dag_id}/runs/{run.run_id}/tasks/work/details")
-    with page.context.new_page() as tab:
-        link = page.locator("a[href*='task_id=work']", has_text="Locks")
-        tab.goto(link.get_attribute("href"))  # Airflow 3.2 opens a tab, and 3.4 does not.
-        expect(locks_frame(tab).locator("#live .name")).to_have_text([NAMES[conn]])
-        section = "live" if kind == "waiters" else "skips"
-        rows(tab, section, NAMES[conn]).get_by_role("link", name="observed_holder.work").first.click()
-        expect_log_of(tab, scene.holders[conn])
+    page.locator("a[href*='task_id=work']", has_text="Locks").click()
+
+    def opened():  # Airflow 3.2 opens a tab, and 3.4 does not.
+        page.wait_for_timeout(50)  # Playwright learns of tabs only during its own calls.
+        return next((tab for tab in page.context.pages if "/plugin/locks" in tab.url), None)
+
+    tab = until(opened, 90)
+    expect(locks_frame(tab).locator("#live .name")).to_have_text([NAMES[conn]])
+    section = "live" if kind == "waiters" else "skips"
+    rows(tab, section, NAMES[conn]).get_by_role("link", name="observed_holder.work").first.click()
+    expect_log_of(tab, scene.holders[conn])
+    if tab is not page:
+        tab.close()
 
 
 def test_the_page_filters_by_name_and_follows_the_theme(page):
@@ -354,6 +364,18 @@ def test_the_page_follows_a_hand_off_and_a_skip_still_leads_to_its_holder(page, 
     expect(rows(page, "live", LINK)).to_have_count(0)
     rows(page, "skips", LINK).get_by_role("link", name="observed_holder.work").first.click()
     expect_log_of(page, scene.holders["mariadb"])
+    expect(page.get_by_text("At work.")).to_be_visible()
+
+
+def test_a_group_shows_its_holder_its_members_and_a_members_own_lock(stack, scene):
+    run = start(stack, "observed_group", "mariadb", "grouped")
+    inner = run.until(lambda: lock_named(stack.api, "grouped (within its group)"), 300)
+    assert inner["holder"]["task"]["task_id"] == "group.work"
+    assert inner["holder"]["url"].endswith("/tasks/group.work/mapped/0?try_number=1")
+    members = run.until(lambda: lock_named(stack.api, "grouped")["members"])
+    assert [member["task"] for member in members] == [inner["holder"]["task"]]
+    assert lock_named(stack.api, "grouped")["holder"]["task"]["task_id"] == "group.lock_hold"
+    assert finish(run) == "success"
 
 
 def test_metrics_reach_statsd_with_bounded_tags(stack, scene, statsd, mysql):

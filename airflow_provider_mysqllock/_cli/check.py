@@ -6,8 +6,6 @@ from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass, field
 
 import pymysql
-from airflow.utils.cli import suppress_logs_and_warning
-from airflow.utils.providers_configuration_loader import providers_configuration_loaded
 
 from airflow_provider_mysqllock._cli import print_rows, printable
 from airflow_provider_mysqllock._core import inspection, survey, topology
@@ -31,8 +29,6 @@ class _Finding:
     problems: list[str] = field(default_factory=list)
 
 
-@suppress_logs_and_warning
-@providers_configuration_loaded
 def check(args: Namespace) -> None:
     named = connections.split(",".join(args.conn_ids))
     findings = [_Finding(conn_id) for conn_id in named or connections.configured()]

@@ -6,9 +6,6 @@ from collections.abc import Iterator
 from dataclasses import asdict, fields
 from typing import Any
 
-from airflow.utils.cli import suppress_logs_and_warning
-from airflow.utils.providers_configuration_loader import providers_configuration_loaded
-
 from airflow_provider_mysqllock._cli import FOR_PEOPLE, print_rows, printable
 from airflow_provider_mysqllock._core.inspection import TaskIdentity, duration
 from airflow_provider_mysqllock._core.names import LockName, parse_name
@@ -16,16 +13,12 @@ from airflow_provider_mysqllock._overview import connections, gather
 from airflow_provider_mysqllock._overview.model import Lock, Overview, Party
 
 
-@suppress_logs_and_warning
-@providers_configuration_loaded
 def list_locks(args: Namespace) -> None:
     overview = _gather(args)
     print_rows(list(_rows(overview, args.output)), args.output)
     _finish(overview)
 
 
-@suppress_logs_and_warning
-@providers_configuration_loaded
 def show_lock(args: Namespace) -> None:
     try:
         name = parse_name(args.name)

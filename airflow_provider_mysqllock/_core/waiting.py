@@ -51,7 +51,7 @@ class Wait:
         holder = inspection.describe_holder(session.open_marker(), holder_id)
         if now >= deadline:
             busy = LockBusyError(f"Lock {name} is held by {holder}", name.text)
-            vars(busy)["holder"] = holder  # For the record of a skip.
+            busy.holder = holder
             raise busy
         log.info("Lock %s is held by %s; waiting.", name, holder)
         self._report_at = now + _REPORT_EVERY

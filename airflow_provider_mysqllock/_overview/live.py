@@ -57,6 +57,8 @@ def read(wire: Wire, conn_id: str, live: Sequence[TaskRow], also: Collection[Loc
     )
 
     now, parties = time.time(), Parties()
+    # A member that locks its group's own name takes a companion instead.
+    labels = {name.companion("members"): f"{name.text} (within its group)" for name in names}
 
     def lock(entry: _Entry) -> Lock:
         holder: Party | None = None
@@ -75,7 +77,7 @@ def read(wire: Wire, conn_id: str, live: Sequence[TaskRow], also: Collection[Loc
             parties.of_task(row, record.since) for row, record in others if record.state in ("waiting", "deferred")
         ]
         name = entry.spellings[0]
-        return Lock(name.text, name.server, name.key, conn_id, holder, members, waiters)
+        return Lock(labels.get(name.text, name.text), name.server, name.key, conn_id, holder, members, waiters)
 
     return Server(conn_id, lists_all=listed is not None), [one for one in map(lock, entries.values()) if one.parties]
 

@@ -6,10 +6,12 @@ from pathlib import Path
 
 from airflow.sdk import DAG, task
 
+from airflow_provider_mysqllock.groups import MySqlLockTaskGroup
+
 LOCK = {"lock_name": "{{ dag_run.conf.lock }}", "mysql_conn_id": "{{ dag_run.conf.conn }}", "lease": 60}
 
 
-def work(run_id):
+def work(item=None, run_id=None):
     print("At work.")
     while not Path(os.environ["SCRATCH_DIR"], f"{run_id}.done").exists():
         time.sleep(0.2)
@@ -27,3 +29,6 @@ for dag_id, options in {
 with DAG("observed_skipper"):
     for task_id in ("work", "sibling"):
         task.mysql_lock(work, task_id=task_id, **LOCK)()
+
+with DAG("observed_group"), MySqlLockTaskGroup("group", **LOCK):
+    task.mysql_lock(work, **LOCK).expand(item=[0])

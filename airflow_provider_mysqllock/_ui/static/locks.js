@@ -35,22 +35,23 @@ function duration(seconds) {
   return min ? `${min} min ${s % 60} s` : `${s} s`;
 }
 
-function who(party, ...more) {
+function who(party, remark) {
   if (!party) return el("td", { className: "detail" }, "Not known");
   if (party.hidden) return el("td", {}, "A task of a DAG that you may not read");
   const { task, url, user, host, connection_id } = party;
   const session = connection_id && `connection ${connection_id}`;
   let title = `MySQL ${session}`;
-  let details = [user && `${user}@${host}`, "not a task that this Airflow knows of"];
+  let details = [user && `${user}@${host}`, "no known task"];
   if (task) {
     title = `${task.dag_id}.${task.task_id}${task.map_index >= 0 ? `[${task.map_index}]` : ""}`;
-    details = [task.run_id, `try ${task.try_number}`, host, !url && "no such task here"];
+    details = [task.run_id, `try ${task.try_number}`, host, !url && "not found in this Airflow"];
   }
   return el(
     "td",
     {},
     url ? el("a", { href: url, title: ["Open the log", session].filter(Boolean).join(" · ") }, title) : title,
-    div("detail", [...details, ...more].filter(Boolean).join(" · ")),
+    div("detail", details.filter(Boolean).join(" · ")),
+    remark && div("detail", remark),
   );
 }
 
@@ -90,7 +91,7 @@ function lockRows(lock) {
 
 function skipRows(skip) {
   const { holder } = skip;
-  const held = holder?.since && `had held it ${holder.at_least ? "≥ " : ""}${duration(skip.at - holder.since)}`;
+  const held = holder?.since && `Had held it for ${holder.at_least ? "≥ " : ""}${duration(skip.at - holder.since)}`;
   const when = el("td", {}, clock(skip.at, "", " ago"));
   return [el("tr", { className: "skipped" }, nameCell(skip), when, who(skip.skipped), who(holder, held))];
 }
@@ -142,7 +143,8 @@ function draw() {
     const matches = (item) => folded(`${item.name}\n${item.server_name ?? ""}`).includes(filter);
     const [locks, skips] = [data.locks.filter(matches), data.skips.filter(matches)];
     const waiters = locks.reduce((sum, lock) => sum + lock.waiters.length, 0);
-    $("#summary").textContent = `${count(locks.filter((lock) => lock.holder).length, "lock")} held · ${count(waiters, "waiter")}`;
+    const held = locks.filter((lock) => lock.holder).length;
+    $("#summary").textContent = `${count(held, "lock")} held · ${count(waiters, "waiter")}`;
     $("#focus").hidden = !data.focus.length;
     $("#focus span").textContent = `Only what concerns ${task.get("dag_id")}.${task.get("task_id")}.`;
     $("#notices").replaceChildren(...notices());
