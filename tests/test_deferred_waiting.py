@@ -40,7 +40,7 @@ def sessions(server):
     return [id_ for (id_,) in server.sql("SELECT ID FROM information_schema.PROCESSLIST WHERE USER = 'app'")]
 
 
-def test_twenty_waiters_leave_four_slots_free_and_then_run_one_at_a_time(small, stock, lock_name, record_property):
+def test_twenty_waiters_leave_four_slots_free_and_then_run_one_at_a_time(small, stock, lock_name):
     with held(stock, lock_name):
         runs = [small.trigger("deferred_waiter", {"lock": lock_name}) for _ in range(20)]
         for run in runs:
@@ -49,8 +49,7 @@ def test_twenty_waiters_leave_four_slots_free_and_then_run_one_at_a_time(small, 
         assert starts(small, lock_name)["wait"] == 20
     assert [run.wait_task("wait", timeout=600) for run in runs] == ["success"] * 20
     assert not overlaps(run.xcom("wait") for run in runs)
-    record_property("starts", total := starts(small, lock_name)["wait"])
-    assert total <= 2.5 * 20
+    assert starts(small, lock_name)["wait"] <= 2.5 * 20
 
 
 def test_every_front_waits_through_a_restart_of_the_triggerer(small, stock, lock_name):
