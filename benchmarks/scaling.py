@@ -13,7 +13,6 @@ from benchmarks._workers import Worker, worker
 FEW, MANY = scale((10, 100), (3, 6))
 NAMES = (1, 100)
 ROUNDS = scale(5, 1)
-SECONDS = 0.25
 FLAT = 1.5
 SIDES = (OURS, BARE)
 
@@ -25,7 +24,7 @@ def contend(pipe: Connection, address: Address) -> None:
         while True:
             side, end = pipe.recv()
             held = []
-            while len(held) < 3 or held[-1] < end:
+            while not held or held[-1] < end:
                 with locks[side](f"{PREFIX}contended"):
                     held.append(time.monotonic())
             pipe.send(held)
@@ -40,7 +39,8 @@ def contest(contenders: list[Worker], side: str, seconds: float) -> list[list[fl
 
 def hand_off(contenders: list[Worker], side: str) -> float:
     """Seconds for each change of holder, from when the last contender has joined until the first leaves."""
-    for seconds in (SECONDS * 2**doubling for doubling in range(6)):  # A slow machine needs longer to bring all in.
+    shortest = max(0.15, 0.005 * len(contenders))
+    for seconds in (shortest, 8 * shortest, 32 * shortest):  # A busy machine needs longer to bring them all in.
         times = contest(contenders, side, seconds)
         start, end = max(held[0] for held in times), min(held[-1] for held in times)
         turns = sorted((at, who) for who, held in enumerate(times) for at in held if start <= at <= end)
