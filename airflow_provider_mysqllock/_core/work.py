@@ -6,6 +6,7 @@ import logging
 import math
 import os
 import signal
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -21,6 +22,7 @@ GRACE = 0.2
 """The share of a lease that the work has to stop by itself."""
 _UNGUARDED_GRACE = 4.0
 _ON_KILL_HEAD_START = 0.03
+_HURRIED_SWITCH_INTERVAL = 0.0001
 _FROZEN = (
     "It held a MySQL lock and sent no heartbeat for nearly a whole lease: it was frozen, most likely in one C call "
     "that holds the GIL. Raise `lease` above the longest such call."
@@ -108,12 +110,15 @@ class Work:
         :param unguarded: both sessions are gone, so nothing keeps the next holder out.
         """
         with self._mutex:
-            first = self.error is None
+            first = self.error is None and not self._finishing
             self.error = self.error or error
+            switch_interval = sys.getswitchinterval()
+            if first:  # Work that computes would keep the GIL for 5 ms at each step on the way to its interrupt.
+                sys.setswitchinterval(_HURRIED_SWITCH_INTERVAL)
             self._start_grace(str(self.error), min(self._grace, _UNGUARDED_GRACE) if unguarded else self._grace)
-            if first and not self._finishing:
+            if first:
                 # Not threading.Thread, whose locks the interrupted code may hold.
-                _thread.start_new_thread(self._stop_in_order, ())
+                _thread.start_new_thread(self._stop_in_order, (switch_interval,))
         if unguarded:
             self._signal_children(signal.SIGKILL)
 
@@ -175,13 +180,15 @@ class Work:
         if self._sentinel:
             self._sentinel.order(deadline, self._tag, self._stopping or _FROZEN)
 
-    def _stop_in_order(self) -> None:
+    def _stop_in_order(self, switch_interval: float) -> None:
         if self._running:
             self._call_on_kill(_ON_KILL_HEAD_START)
         with self._mutex:
             self.interrupt_due = not self._finishing
         # A shielded frame or a C call puts the interrupt off. The rest must not wait for it.
         self._knock(time.monotonic() + 0.05)
+        if switch_interval > 2 * _HURRIED_SWITCH_INTERVAL:  # Or another lock's stop hurried first, and restores it.
+            sys.setswitchinterval(switch_interval)
         self._signal_children(signal.SIGTERM)
         self._cancel_statement()
         if self.interrupt_due:
