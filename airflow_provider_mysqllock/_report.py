@@ -11,7 +11,6 @@ from datetime import timedelta
 
 import pymysql
 from airflow.sdk import Context
-from airflow.sdk.observability.stats import Stats
 
 from airflow_provider_mysqllock import _airflow
 from airflow_provider_mysqllock._airflow import records
@@ -120,11 +119,11 @@ class Report:
 
     def _count(self, event: str) -> None:
         with _best_effort("send a metric"):
-            Stats.incr(f"mysqllock.{event}", tags=self._tags())
+            records.Stats.incr(f"mysqllock.{event}", tags=self._tags())
 
     def _time(self, timer: str, seconds: float) -> None:
         with _best_effort("send a metric"):
-            Stats.timing(f"mysqllock.{timer}", timedelta(seconds=max(0, seconds)), tags=self._tags())
+            records.Stats.timing(f"mysqllock.{timer}", timedelta(seconds=max(0, seconds)), tags=self._tags())
 
     def _tags(self) -> dict[str, str]:
         """Not the lock's name: a template can make any number of those."""

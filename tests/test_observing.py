@@ -7,7 +7,6 @@ import json
 import re
 import socket
 import threading
-from importlib.metadata import version
 from types import SimpleNamespace
 from urllib.parse import urlsplit
 
@@ -192,10 +191,8 @@ def test_the_note_keeps_what_was_there_and_gains_each_skip_as_text(page, scene, 
         f"Skipped `{task}`: `Lock '{NAMES[conn]}'" for task in ("sibling", "work")
     ]
     page.goto(f"/dags/{run.dag_id}/runs/{run.run_id}")
-    shown = page.locator("code").filter(has_text=f"Lock '{NAMES[conn]}' is held by").first
-    if version("apache-airflow").startswith("3.2."):  # It has the note behind a button.
-        page.get_by_role("button", name="Note", exact=True).click()
-    expect(shown).to_be_attached()
+    page.get_by_role("button", name=re.compile("^(Note|Edit note)$")).first.click()
+    expect(page.locator("code").filter(has_text=f"Lock '{NAMES[conn]}' is held by").first).to_be_attached()
     expect(page.locator("img[src=x], a[href=y]")).to_have_count(0)
 
 

@@ -25,6 +25,7 @@ from airflow_provider_mysqllock._core.record import XCOM_KEY, Record
 RECENT_TASKS = 10_000
 """Skips are looked for among this many tasks, the last to have run."""
 CLOCK_SLACK = 2
+_LONGEST_SILENCE = 600  # Seconds between a running task's heartbeats. Airflow gives it up after 300.
 
 TI: Any = TaskInstance
 _RECORDS = TypeAdapter(list[Record])
@@ -54,7 +55,7 @@ def live_tasks() -> list[TaskRow]:
 
 def latest_skips(limit: int) -> list[TaskRow]:
     said_skipped = _record()[(0, "state")].as_string() == "skipped"
-    query = _tasks().where(_is_recent(), TI.state == "skipped", said_skipped)
+    query = _recent_tasks().where(TI.state == "skipped", said_skipped)
     return _rows(query.order_by(TI.last_heartbeat_at.desc()).limit(limit))
 
 
@@ -66,7 +67,8 @@ def ended_tasks(running_at: Collection[float]) -> list[TaskRow]:
         and_(TI.start_date <= _date(moment + CLOCK_SLACK), TI.end_date >= _date(moment - CLOCK_SLACK))
         for moment in running_at
     )
-    return _rows(_tasks().where(_is_recent(), or_(*spans)))
+    alive = TI.last_heartbeat_at >= _date(min(running_at) - _LONGEST_SILENCE)
+    return _rows(_recent_tasks().where(alive, or_(*spans)))
 
 
 def one_task(key: Mapping[str, object]) -> list[TaskRow]:
@@ -104,14 +106,16 @@ def connection(conn_id: str) -> Any:
     return Connection.get_connection_from_secrets(conn_id)
 
 
-def _is_recent() -> Any:
+def _recent_tasks() -> Any:
     # The only indexed time. A task that was skipped without running has none.
     beat = TI.last_heartbeat_at
     with create_session() as session:
         query = select(beat).where(beat.is_not(None)).order_by(beat.desc()).offset(RECENT_TASKS).limit(1)
         # Without this option Airflow 3.4 adds a condition that the index does not cover.
         oldest = session.scalar(query.execution_options(include_all_attempts=True))
-    return beat > oldest if oldest else beat.is_not(None)
+    # MySQL would scan the whole table until it is many times the window.
+    tasks = _tasks().with_hint(TI, "FORCE INDEX (ti_heartbeat)", "mysql")
+    return tasks.where(beat > oldest if oldest else beat.is_not(None))
 
 
 def _record() -> Any:

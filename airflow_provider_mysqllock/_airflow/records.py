@@ -3,6 +3,9 @@
 from typing import Any
 
 from airflow.sdk import Context
+
+# The public module that re-exports this takes 50 ms to import on Airflow 3.2.
+from airflow.sdk._shared.observability.metrics.stats import Stats as Stats
 from airflow.sdk.execution_time import task_runner
 
 
