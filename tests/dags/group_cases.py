@@ -140,7 +140,11 @@ with DAG("group_shapes"), group():
     step("skipped")
 
 with DAG("group_loop"), group():
-    body = task_group(lambda: step("a"), group_id="body")
+
+    @task_group
+    def body():
+        step("a")
+
     if hasattr(body, "loop"):  # From Airflow 3.4.
         body.loop(max_iterations=2)
 
