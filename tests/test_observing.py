@@ -391,7 +391,7 @@ def test_metrics_reach_statsd_with_bounded_tags(stack, scene, statsd, mysql):
     assert values("deferred", "observed_deferred")
     assert values("wait_time", "observed_deferred")[0] > 1000, "The time in the triggerer counts."
     assert max(values("hold_time", "observed_holder")) > 1000
-    assert all(re.match(r"airflow\.mysqllock\.\w+,dag_id=\w+,task_id=\w+:", line) for line in statsd.lines)
+    assert all(re.match(r"airflow\.mysqllock\.\w+,dag_id=\w+,task_id=[\w.]+:", line) for line in statsd.lines)
 
 
 def test_check_fails_a_read_only_server(stack, mariadb):
