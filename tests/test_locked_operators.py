@@ -8,10 +8,10 @@ from rivals import held, overlaps
 
 from airflow_provider_mysqllock.hooks import MySqlLockHook
 
+# No more than eight: all wait on workers at once, and one scheduler may queue them all on its eight slots.
 KINDS = [
     *((task_id, -1) for task_id in ("bash", "sql", "virtualenv", "external", "branch", "sensor", "mixin")),
     ("mapped", 0),
-    ("mapped", 1),
 ]
 EXAMPLES = ["lock_any_operator", "lock_per_customer", "lock_own_operator", "wait_without_a_slot"]
 
@@ -49,14 +49,15 @@ def test_tasks_of_every_kind_exclude_one_another_and_keep_their_ways(start, mysq
     with held(mysql, lock_name):
         run = start("locked_kinds", lock_name)
         for task_id, index in KINDS:
-            run.wait_task(task_id, "running", map_index=index, timeout=240)
+            state = run.wait_task(task_id, "running", "failed", map_index=index, timeout=240)
+            assert state == "running", run.log(task_id, map_index=index)
             run.until(lambda t=task_id, i=index: "; waiting." in run.log(t, map_index=i))
         assert not any(ticks(run, *kind) for kind in KINDS)
     assert run.wait(240) == "success", run.describe()
     assert not overlaps((times[0], times[-1]) for times in (ticks(run, *kind) for kind in KINDS))
     assert [run.xcom(task_id) for task_id in ("bash", "virtualenv", "external", "mixin")] == ["done"] * 4
     assert (run.task("taken")["state"], run.task("passed_over")["state"]) == ("success", "skipped")
-    for shown in (run.task("bash"), run.task("mapped", 1)):
+    for shown in (run.task("bash"), run.task("mapped", 0)):
         assert (shown["operator"], shown["rendered_fields"]["mysql_lock_name"]) == ("BashOperator", lock_name)
 
 

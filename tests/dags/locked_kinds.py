@@ -36,7 +36,7 @@ class LockedBash(MySqlLockMixin, BashOperator):
 
 with DAG("locked_kinds", params={"lock": "", "ticks": 3, "apart": False}, default_args={"lease": 60}):
     locked(BashOperator(task_id="bash", bash_command=SCRIPT), **OPTIONS)
-    locked(BashOperator.partial(task_id="mapped", bash_command=SCRIPT).expand(env=[{}, {}]), **OPTIONS)
+    locked(BashOperator.partial(task_id="mapped", bash_command=SCRIPT).expand(env=[{}]), **OPTIONS)
     LockedBash(task_id="mixin", bash_command=SCRIPT, **OPTIONS)
     locked(PythonSensor(task_id="sensor", python_callable=tick, op_args=WORK, silent_fail=True), **OPTIONS)
     locked(task.external_python(python=sys.executable, task_id="external", expect_airflow=False)(tick), **OPTIONS)(
