@@ -228,9 +228,10 @@ def test_members_locked_with_the_groups_name_run_and_take_turns(case):
 @side_by_side
 def test_lock_stays_held_while_members_defer_and_reschedule(case):
     run = case.start("group_leaves")
-    wait_task(run, "g.from_trigger")
+    wait_task(run, "g.from_trigger", "deferred")
     wait_task(run, "g.defer", "deferred")
     wait_task(run, "g.poke", "up_for_reschedule")
+    case.reach(run, "poke", "poke", times=2)
     holder = case.holder()
     case.go("defer", "poke")
     case.ends(run, "success", defer="success", poke="success", from_trigger="success")
@@ -403,8 +404,9 @@ def test_member_cleared_after_the_holder_died_runs_under_the_lock(case):
 @pytest.mark.slow
 @side_by_side
 def test_cleared_member_that_defers_keeps_the_lock_throughout(case):
-    case.go("defer", "poke")
-    run = case.start("group_leaves")
+    run = case.start("group_deferring")
+    wait_task(run, "g.defer", "deferred")
+    case.go("defer")
     case.ends(run, "success")
     run.clear("g.defer")
     assert case.reach(run, "defer", "start", 2)["holder"] == case.reach(run, "defer", "end", 2)["holder"] is not None

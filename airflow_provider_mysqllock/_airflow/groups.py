@@ -46,7 +46,9 @@ def start_on_worker(task: Any) -> None:
 def defer_to_start_trigger(task: Any) -> None:
     """Defer as the scheduler would have, had the task started in the triggerer. Returns if it has no such start."""
     if start := task.start_trigger_args:
-        trigger = resolve_name(start.trigger_cls)(**(start.trigger_kwargs or {}))
+        arguments = start.trigger_kwargs or {}
+        rendered = {key: getattr(task, key) for key in task.template_fields if key in arguments}
+        trigger = resolve_name(start.trigger_cls)(**arguments | rendered)
         task.defer(trigger=trigger, method_name=start.next_method, kwargs=start.next_kwargs, timeout=start.timeout)
 
 

@@ -82,10 +82,12 @@ class Defer(BaseOperator):
 
 
 class StartInTriggerer(BaseOperator):
+    template_fields = ("filepath",)
+    filepath = f"{SCRATCH}/{{{{ dag_run.conf.lock }}}}.defer"
     start_from_trigger = True
     start_trigger_args = StartTriggerArgs(
         trigger_cls="airflow.providers.standard.triggers.file.FileTrigger",
-        trigger_kwargs={"filepath": __file__},
+        trigger_kwargs={"filepath": "", "poke_interval": 0.5},
         next_method="resume",
     )
 
@@ -154,8 +156,11 @@ with DAG("group_own_name"), group():
 
 with DAG("group_leaves"), group():
     Defer(task_id="defer")
-    PythonSensor(task_id="poke", python_callable=poke, mode="reschedule", poke_interval=3)
+    PythonSensor(task_id="poke", python_callable=poke, mode="reschedule", poke_interval=10)
     StartInTriggerer(task_id="from_trigger")
+
+with DAG("group_deferring"), group():
+    Defer(task_id="defer")
 
 with DAG("group_parallel"):
     with group() as g:
