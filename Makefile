@@ -5,6 +5,8 @@ ARGS ?=
 AIRFLOW32_TESTS ?= tests
 # Airflow 3.2 gets the libraries of its day: its API server does not start with the newest ones.
 AIRFLOW32_DATE := 2026-06-01
+# The tests mostly wait, so several run at a time. ARGS="-n 0" runs them one by one.
+SIDE_BY_SIDE := -n 3 --dist loadgroup --no-loadscope-reorder
 
 UV := .cache/uv/bin/uv
 BIN := .venv/bin
@@ -29,13 +31,13 @@ ui: $(ENV) ## The same, then leave Airflow up until Ctrl-C
 	@$(BIN)/python -m devstack.demo --stay
 
 test: $(ENV) ## Run the tests that are not marked slow (MYSQL_VERSION=8.0 picks another MySQL)
-	$(BIN)/pytest -m "not slow" $(ARGS)
+	$(BIN)/pytest -m "not slow" $(SIDE_BY_SIDE) $(ARGS)
 
 test-slow: $(ENV) ## Run the tests marked slow
 	$(BIN)/pytest -m slow $(ARGS)
 
 test-airflow32: .venv-airflow32/.built ## Run tests on Airflow 3.2
-	.venv-airflow32/bin/pytest -m "not slow and not needs_airflow34" $(AIRFLOW32_TESTS) $(ARGS)
+	.venv-airflow32/bin/pytest -m "not slow and not needs_airflow34" $(SIDE_BY_SIDE) $(AIRFLOW32_TESTS) $(ARGS)
 
 lint: $(ENV) ## Check style, types and the direction of imports
 	$(BIN)/ruff check

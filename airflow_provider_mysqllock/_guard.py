@@ -47,7 +47,7 @@ def run_locked(
         if member_of is None:
             names = own_names(names, hook)
             resumed_with = getattr(task, "_lock_wait", None)
-            if resumed_with or _is_deferrable(options):
+            if resumed_with or is_deferrable(options):
                 wait = DeferredWait(context, hook, names, timeout, resumed_with)
         lock = HeldLock(hook, names, 0 if wait else timeout, whole_task=True, outwait_run=not wait, member_of=member_of)
         report = Report(context, hook, names)
@@ -81,7 +81,7 @@ def run_locked(
     raise AirflowSkipException(f"{busy}; skipping. {advice}")
 
 
-def _is_deferrable(options: LockOptions) -> bool:
+def is_deferrable(options: LockOptions) -> bool:
     if options.deferrable is None:
         return conf.getboolean("operators", "default_deferrable", fallback=False)
     return options.deferrable

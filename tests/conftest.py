@@ -28,11 +28,13 @@ def pytest_configure(config):
 def pytest_itemcollected(item):
     if "airflow" in item.fixturenames:
         item.add_marker("airflow")
+    # With several workers, one starts Airflow, and a file's fixtures are built once.
+    item.add_marker(pytest.mark.xdist_group("airflow" if "airflow" in item.fixturenames else item.path.stem))
 
 
-def pytest_collection_modifyitems(items):
-    # Once started, Airflow stays up and takes CPU from every later test.
-    items.sort(key=lambda item: "airflow" in item.fixturenames)
+def pytest_collection_modifyitems(config, items):
+    # Alone, Airflow comes last, since it stays up and takes CPU. Beside other workers first, since it takes longest.
+    items.sort(key=lambda item: ("airflow" in item.fixturenames) != hasattr(config, "workerinput"))
 
 
 def pytest_unconfigure():
@@ -42,7 +44,7 @@ def pytest_unconfigure():
 
 def pytest_sessionfinish(session):
     reporter = session.config.pluginmanager.get_plugin("terminalreporter")
-    if os.environ.get("CI") == "true" and reporter.stats.get("skipped"):
+    if os.environ.get("CI") == "true" and reporter and reporter.stats.get("skipped"):
         reporter.write_line("\nCI=true allows no skipped test.", red=True)
         session.exitstatus = pytest.ExitCode.TESTS_FAILED
 

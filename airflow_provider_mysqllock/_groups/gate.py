@@ -19,7 +19,7 @@ from asgiref.sync import sync_to_async
 from airflow_provider_mysqllock import _airflow
 from airflow_provider_mysqllock._airflow import groups as airflow
 from airflow_provider_mysqllock._groups.layout import FAILED, FINISHED, HELD, GroupRun
-from airflow_provider_mysqllock._guard import _is_deferrable
+from airflow_provider_mysqllock._guard import is_deferrable
 from airflow_provider_mysqllock.hooks import MySqlLockHook
 
 _PATIENCE = 10
@@ -45,7 +45,7 @@ def run_gate(task: Any, context: Context) -> None:
         if state in ("deferred", "up_for_retry") or time.monotonic() >= leave_at:
             break
         time.sleep(0.5)
-    if _is_deferrable(layout.options) and in_worker:
+    if is_deferrable(layout.options) and in_worker:
         trigger = HoldTrigger(run.dag_id, run.run_id, layout.hold_id, held and held["token"])
         task.defer(trigger=trigger, method_name="look")
     come_back_later(run)
