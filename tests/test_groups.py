@@ -8,12 +8,13 @@ import sys
 import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import datetime
 
 import pytest
 
 from devstack.runs import checked
+from devstack.wait import until
 
 HOLD, GATE = "g.lock_hold", "g.lock_gate"
 PATIENCE = 280
@@ -339,6 +340,21 @@ def test_run_marked_failed_stops_members_then_frees_the_lock(case):
     case.reach(run, "a")
     run.mark_run("failed")
     stops_then_frees(case, run)
+
+
+@pytest.mark.slow
+@side_by_side
+def test_sigterm_does_not_cut_short_the_holders_wait_for_a_member_to_stop(case):
+    run = case.start("group_skips", block=["a"])
+    case.reach(run, "a")
+    pid, token = run.task(HOLD)["pid"], run.xcom(HOLD, "mysqllock_held")["token"]
+    run.mark("g.a", "failed")
+    until(lambda: case.server.sql("SELECT IS_FREE_LOCK(%s)", [token])[0][0], PATIENCE)
+    with suppress(ProcessLookupError):
+        os.kill(pid, signal.SIGTERM)
+    with case.foreign_holder(timeout=PATIENCE):
+        freed_at = time.time()
+    assert case.reach(run, "a", "end")["at"] < freed_at
 
 
 @pytest.mark.slow

@@ -15,7 +15,7 @@ from airflow.sdk.exceptions import AirflowFailException, AirflowSkipException
 
 from airflow_provider_mysqllock import _airflow
 from airflow_provider_mysqllock._airflow import groups as airflow
-from airflow_provider_mysqllock._core.interrupts import shielded
+from airflow_provider_mysqllock._core.interrupts import interruptible, shielded
 from airflow_provider_mysqllock._core.names import LockName, parse_names
 from airflow_provider_mysqllock._groups.layout import ASKED, FAILED, HELD, Count, GroupRun, new_token
 from airflow_provider_mysqllock._guard import run_locked
@@ -87,7 +87,9 @@ def _has_work(run: GroupRun) -> bool:
     return not members.keys() <= no_success
 
 
+@shielded
 def _hold(run: GroupRun) -> None:
+    """Shielded, because in a run marked failed SIGTERM can come while we already wait for the members to stop."""
     lock, token = get_current_lock(), new_token()
     try:
         with lock.hook.lock(token.text):
@@ -122,6 +124,7 @@ def _announce(run: GroupRun, names: list[str], conn_id: str, token: LockName) ->
     run.context["ti"].xcom_push(HELD, {"names": names, "conn_id": conn_id, "token": token.text})
 
 
+@interruptible
 def _watch(run: GroupRun, ask: Count, interval: float) -> None:
     """Return when every member has ended. Raise if they stall."""
     layout = run.layout
