@@ -3,9 +3,12 @@
 Its columns and keys are a stored format, which ``tests/test_serials_format.py`` pins.
 """
 
+import time
+
 import pymysql
 from pymysql.constants import ER
 
+from airflow_provider_mysqllock._core.names import parse_name
 from airflow_provider_mysqllock._serials import SerialNumberError
 from airflow_provider_mysqllock._serials.catalog import describe
 from airflow_provider_mysqllock._serials.pattern import Series
@@ -13,6 +16,10 @@ from airflow_provider_mysqllock._serials.sql import Link, TableName
 from airflow_provider_mysqllock._serials.table import Table
 
 KEY = ("table_name", "column_name", "series")
+
+# On MySQL, sessions that create one table at the same time can deadlock.
+_CREATING = parse_name("mysqllock:serial:create")
+_CREATING_TIMEOUT = 60
 
 # Binary, so that no collation takes two series for one.
 DDL = """CREATE TABLE IF NOT EXISTS {} (
@@ -28,8 +35,10 @@ def open_counter_table(link: Link, name: TableName) -> TableName:
     """Create the table if it is missing. Returns its full name."""
     definition = describe(link, name)
     if definition is None:
+        link.handle.rollback()
         try:
-            link.run(DDL.format(name))
+            with link.holding([_CREATING], time.monotonic() + _CREATING_TIMEOUT):
+                link.run(DDL.format(name))
         except pymysql.Error as error:
             if error.args[0] not in (ER.TABLEACCESS_DENIED_ERROR, ER.DBACCESS_DENIED_ERROR):
                 raise
