@@ -10,8 +10,8 @@ from airflow.sdk import Context
 from airflow.sdk.exceptions import TaskDeferred
 
 from airflow_provider_mysqllock import _airflow, _waitlist
+from airflow_provider_mysqllock._airflow.wrapping import RESUME
 from airflow_provider_mysqllock._core.names import LockName, describe, parse_name
-from airflow_provider_mysqllock._wrapping import RESUME
 from airflow_provider_mysqllock.errors import LockBusyError, LockError
 from airflow_provider_mysqllock.hooks import MySqlLockHook
 from airflow_provider_mysqllock.triggers import MySqlLockTrigger

@@ -14,6 +14,7 @@ from airflow.sdk import Context
 
 from airflow_provider_mysqllock import _airflow
 from airflow_provider_mysqllock._airflow import records
+from airflow_provider_mysqllock._airflow.wrapping import RESUME
 from airflow_provider_mysqllock._core import inspection
 from airflow_provider_mysqllock._core.names import LockName, describe, run_tag_prefix
 from airflow_provider_mysqllock._core.record import XCOM_KEY, Record, State
@@ -38,7 +39,8 @@ class Report:
         self._hook = hook
         self._names = names
         self._pid = os.getpid()
-        self._asked_at = context["ti"].start_date.timestamp() if records.was_deferred(context) else time.time()
+        waited_deferred = records.resumed_at(context) == RESUME
+        self._asked_at = context["ti"].start_date.timestamp() if waited_deferred else time.time()
         self._acquired_at: float | None = None
         self._publisher = Publisher(self._publish)
 

@@ -15,9 +15,6 @@ Task = TypeVar("Task", bound=BaseOperator | MappedOperator)
 Guard = Callable[[Any, Context, Callable[[], Any]], Any]
 """Called with the rendered task, its context and its work. It is copied and pickled with the task."""
 
-RESUME = "resume_lock_wait"
-"""The method named by a task that defers to wait for its lock. Its work has not begun."""
-
 
 class Guarded(wrapping.NameTemplates):
     """An operator with guards. They run outside every subclass's ``execute``, and once however many there are."""
@@ -70,7 +67,7 @@ def _guarded_execute(execute: Callable[..., Any]) -> Callable[..., Any]:
 def _guarded_resume(resume: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(resume)
     def guarded(self: Any, next_method: str, next_kwargs: dict[str, Any] | None, context: Context) -> Any:
-        if next_method == RESUME:
+        if next_method == wrapping.RESUME:
             with wrapping.shadowed(self, _lock_wait=next_kwargs):
                 return self.execute(context)
         if next_method == wrapping.TRIGGER_FAILED and self._must_stay:

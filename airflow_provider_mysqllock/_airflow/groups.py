@@ -7,6 +7,8 @@ from typing import Any
 
 from airflow.sdk import DAG, Context, TaskGroup
 
+from airflow_provider_mysqllock._airflow.records import resumed_at
+
 TRIGGER_TIMED_OUT = "Trigger timeout"
 """The error with which Airflow resumes a task whose trigger took too long."""
 
@@ -72,8 +74,7 @@ def was_cleared(context: Context) -> bool:
 
 
 def is_resuming(context: Context) -> bool:
-    ti: Any = context["ti"]
-    return bool(ti._ti_context_from_server and ti._ti_context_from_server.next_method)
+    return bool(resumed_at(context))
 
 
 def is_paused(dag_id: str) -> bool:

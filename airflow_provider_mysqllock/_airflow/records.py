@@ -15,5 +15,6 @@ def push_xcom(context: Context, key: str, value: object) -> None:
     task_runner._xcom_push_to_db(ti, key, value)
 
 
-def was_deferred(context: Context) -> bool:
-    return bool(getattr(getattr(context["ti"], "_ti_context_from_server", None), "next_method", None))
+def resumed_at(context: Context) -> str | None:
+    """The method at which a deferred task resumes."""
+    return getattr(getattr(context["ti"], "_ti_context_from_server", None), "next_method", None)

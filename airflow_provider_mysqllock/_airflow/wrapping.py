@@ -17,6 +17,8 @@ __all__ = ["DecoratedOperator", "MappedOperator"]
 
 _PARAMETERS = "_BaseOperatorMeta__param_names"
 
+RESUME = "resume_lock_wait"
+"""The method named by a task that defers to wait for its lock. Its work has not begun."""
 TRIGGER_FAILED = "__fail__"
 """The method with which Airflow resumes a task whose trigger raised."""
 

@@ -34,13 +34,13 @@ class Locker:
         self._work: Work | None = None
         self._mutex = threading.RLock()
 
-    def session(self, settings: Callable[[], Settings], *, reopen: bool = False) -> Session:
-        """The session, opened on first use. One that has ended is replaced only on request, with no lock held."""
+    def session(self, settings: Callable[[], Settings], *, locking: bool = False) -> Session:
+        """The session, opened on first use. One that has ended is replaced only for locking, with no lock held."""
         with self._mutex:
-            if reopen:
+            if locking:
                 self.forget_ended_session()
             if self._session is None:
-                self._session = Session(settings())
+                self._session = Session(settings(), locking=locking)
             self._session.fence()
             return self._session
 
@@ -127,7 +127,7 @@ class Locker:
         taken: list[LockName],
         member_of: LockName | None,
     ) -> Session:
-        session = self.session(settings, reopen=True)
+        session = self.session(settings, locking=True)
         session.work = self._work
         if names and session.transactions.is_open():
             raise LockError(

@@ -4,6 +4,7 @@ import math
 import secrets
 import threading
 from collections.abc import Collection, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,10 +18,11 @@ from airflow_provider_mysqllock._core.lease import GIVE_UP, Lease
 from airflow_provider_mysqllock._core.names import LockName, describe, run_tag_prefix
 from airflow_provider_mysqllock._core.sentinel import Sentinel
 from airflow_provider_mysqllock._core.wire import Wire, taken
-from airflow_provider_mysqllock._core.work import Work, exempt
+from airflow_provider_mysqllock._core.work import THREAD_PREFIX, Work, exempt
 from airflow_provider_mysqllock.errors import LockError, LockLostError
 
 _BRIEFLY = 2
+_MARKER_ARGS = {"charset": "utf8mb4", "autocommit": True}
 _READ_ONLY = "CONCAT(@@read_only) NOT IN ('0','OFF')"  # MariaDB 12 gives a word.
 
 
@@ -47,9 +49,12 @@ class Membership:
 
 
 class Session:
-    """Connects at once and never again. The marker's session is opened when a lock is first asked about."""
+    """Connects at once and never again. The marker's session is opened when a lock is first asked about.
 
-    def __init__(self, settings: Settings) -> None:
+    :param locking: a lock is next, so let the two handshakes overlap.
+    """
+
+    def __init__(self, settings: Settings, *, locking: bool = False) -> None:
         self.settings = settings
         self.marker: Wire | None = None
         self.sentinel: Sentinel | None = None
@@ -68,17 +73,35 @@ class Session:
         self._marker_id = 0
         self._was_read_only = False
         self._proof = f"'mysqllock:session:{secrets.token_hex(12)}'"
-        self.main, self.main_id = self._connect(f"GET_LOCK({self._proof},0)", **settings.main_args)
+        self._dialled: list[Future[Wire]] = []
+        if locking:
+            pool = ThreadPoolExecutor(1, f"{THREAD_PREFIX}connect")
+            self._dialled.append(pool.submit(self._dial, **_MARKER_ARGS))
+            pool.shutdown(wait=False)
+        try:
+            self.main = self._dial(**settings.main_args)
+            self.main_id = self._set_up(self.main, f"GET_LOCK({self._proof},0)")
+        except BaseException:
+            self._drop_dialled()
+            raise
         self.lease = Lease(self, settings.lease)
         self.transactions = Transactions(self.main, self.fence, self.lease.wake)
         forks.on_fork(self, Session._disown)
         self.lease.start()
 
-    def _connect(self, first_column: str, setup: str = "", **args: Any) -> tuple[Wire, int]:
-        """Open a session under the lease. Returns its connection id, or 0 unless ``first_column`` is true."""
+    def _dial(self, **args: Any) -> Wire:
         settings = self.settings
-        labels = inspection.labels(settings.task)
-        wire = Wire(settings.endpoint, patience=GIVE_UP * settings.lease, labels=labels, **args)
+        return Wire(
+            settings.endpoint, patience=GIVE_UP * settings.lease, labels=inspection.labels(settings.task), **args
+        )
+
+    def _drop_dialled(self) -> None:
+        while self._dialled:
+            self._dialled.pop().add_done_callback(lambda dialled: dialled.exception() or dialled.result().hang_up())
+
+    def _set_up(self, wire: Wire, first_column: str, setup: str = "") -> int:
+        """Put a session under the lease. Returns its connection id, or 0 unless ``first_column`` is true."""
+        settings = self.settings
         try:
             seconds = math.ceil(settings.lease)
             # A streaming cursor that pauses makes the server wait to write, and the lease must cover that too.
@@ -89,7 +112,7 @@ class Session:
         except BaseException:
             wire.hang_up()
             raise
-        return wire, connection_id if proved else 0
+        return connection_id if proved else 0
 
     def open_marker(self) -> Wire:
         """Open the second session, and refuse a server on which a lock would not exclude."""
@@ -97,12 +120,12 @@ class Session:
         with self._opening:
             if self.marker:
                 return self.marker
-            marker, self._marker_id = self._connect(
-                f"IS_USED_LOCK({self._proof})",
-                f",sql_select_limit={2**63}",
-                charset="utf8mb4",
-                autocommit=True,
-            )
+            try:
+                marker = self._dialled[0].result() if self._dialled else self._dial(**_MARKER_ARGS)
+                self._dialled.clear()
+            finally:
+                self._drop_dialled()
+            self._marker_id = self._set_up(marker, f"IS_USED_LOCK({self._proof})", f",sql_select_limit={2**63}")
             try:
                 self._refuse_hazards(marker)
             except BaseException:
@@ -281,6 +304,7 @@ class Session:
                 # The server notices a closed socket only after the statement that is running.
                 self._kill_main("CONNECTION", _BRIEFLY)
         finally:
+            self._drop_dialled()
             if self.marker:
                 self.marker.hang_up()
             if self.sentinel:

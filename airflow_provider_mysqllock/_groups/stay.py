@@ -19,7 +19,7 @@ from airflow.triggers.base import BaseTaskEndEvent
 
 from airflow_provider_mysqllock._airflow import groups as airflow
 from airflow_provider_mysqllock._airflow import wrapping
-from airflow_provider_mysqllock._wrapping import RESUME
+from airflow_provider_mysqllock._airflow.wrapping import RESUME
 
 
 def stay_on_worker(task: Any, context: Context, work: Callable[[], Any], hold_id: str) -> Any:
