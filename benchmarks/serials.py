@@ -1,6 +1,6 @@
 """How fast serial numbers are issued: against other recipes, and as the table grows.
 
-python -m benchmarks.serials [--durable] [--only rates|growth] [--seconds 0.5] [--rounds 3]
+python -m benchmarks.serials [--durable] [--only rates|growth] [--seconds 0.8] [--rounds 5]
 """
 
 import argparse
@@ -200,8 +200,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--durable", action="store_true", help="flush each commit to disk")
     parser.add_argument("--only", choices=["rates", "growth"])
-    parser.add_argument("--seconds", type=float, default=scale(0.5, 0.2), help="the length of a round")
-    parser.add_argument("--rounds", type=int, default=scale(3, 1))
+    parser.add_argument("--seconds", type=float, default=scale(0.8, 0.2), help="the length of a round")
+    parser.add_argument("--rounds", type=int, default=scale(5, 1))
     args = parser.parse_args()
     logging.disable(logging.INFO)
     set_up_django("sequences")

@@ -97,7 +97,7 @@ class Session:
 
     def _drop_dialled(self) -> None:
         while self._dialled:
-            self._dialled.pop().add_done_callback(lambda dialled: dialled.exception() or dialled.result().hang_up())
+            self._dialled.pop().add_done_callback(_hang_up_if_connected)
 
     def _set_up(self, wire: Wire, first_column: str, setup: str = "") -> int:
         """Put a session under the lease. Returns its connection id, or 0 unless ``first_column`` is true."""
@@ -314,3 +314,8 @@ class Session:
         self.forked = True
         self.ended = "its session belongs to the parent process"
         self.transactions.unit = threading.RLock()
+
+
+def _hang_up_if_connected(dialled: Future[Wire]) -> None:
+    if not dialled.exception():
+        dialled.result().hang_up()
