@@ -120,10 +120,24 @@ class Handle:
         with shared.unit, self._wire.turn:
             if writes:
                 self._before_write()
-            # Switching autocommit on would commit.
-            if self._wire.get_autocommit() != self._autocommit and not self._is_in_anothers_transaction():
-                shared.call(self._wire.autocommit, self._autocommit)
+            self._set_mode()
             return self._read(writes, self._wire.query, sql, unbuffered)
+
+    def write_and_commit(self, *statements: str) -> int:
+        """A whole transaction in one round trip. Returns the first statement's insert id. Roll back on an error."""
+        shared, wire = self._shared, self._wire
+        sql = ";".join((*statements, "COMMIT")).encode(wire.encoding, "surrogateescape")
+        with shared.unit:
+            self._set_mode()
+            shared.used = True
+            insert_id: int = shared.call(wire.read_insert_id, sql, len(statements) + 1)
+            shared.used = False
+        return insert_id
+
+    def _set_mode(self) -> None:
+        # Switching autocommit on would commit.
+        if self._wire.get_autocommit() != self._autocommit and not self._is_in_anothers_transaction():
+            self._shared.call(self._wire.autocommit, self._autocommit)
 
     def _before_write(self) -> None:
         pass

@@ -178,6 +178,15 @@ class Wire(pymysql.connections.Connection):
         *_, row, _ = [driver._read_packet() for _ in range(count + 3)]  # Descriptions, an end mark, the row, another.
         return [None if (value := row.read_length_coded_string()) is None else int(value) for _ in range(count)]
 
+    def read_insert_id(self, sql: bytes, statements: int) -> int:
+        """Send statements that give no rows, and parse only the first answer. For :meth:`call`."""
+        self._execute_command(COMMAND.COM_QUERY, sql)
+        read: Any = super()._read_packet
+        first, *_ = [read() for _ in range(statements)]
+        first.advance(1)
+        first.read_length_encoded_integer()  # The affected rows.
+        return int(first.read_length_encoded_integer())
+
     def get_lock(self, name: LockName, seconds: float) -> bool:
         """Take a lock that this session does not hold, waiting up to a finite number of seconds."""
         if seconds <= 0:

@@ -62,7 +62,10 @@ class Issue:
         if not isinstance(source, CounterRow) or self._once_per or len(batch.distinct_series) > 1:
             return None
         series = batch.series[0]
-        if sum(map(len, self._values)) + len(self._values) * (len(series.number(0)) + 50) > STATEMENT_SIZE:
+        if (
+            sum(map(len, self._values)) + len(self._values) * (len(series.prefix) + len(series.suffix) + 70)
+            > STATEMENT_SIZE
+        ):
             return None
         try:
             numbers = source.insert_in_one_trip(self.link, batch, self._values, database)

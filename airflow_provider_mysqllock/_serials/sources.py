@@ -87,7 +87,7 @@ class CounterRow(LargestRow):
             self._spelt = key, *self._spell_one_trip(link, *shape)
         _, count_sql, numbers_sql = self._spelt
         insert_sql = self.table.insert_sql(batch, map(operator.add, numbers_sql, values))
-        self._recent[identity] = last = link.results(count_sql, insert_sql, "COMMIT")[0].insert_id
+        self._recent[identity] = last = link.handle.write_and_commit(count_sql, insert_sql)
         return range(last - count + 1, last + 1)
 
     def _spell_one_trip(
