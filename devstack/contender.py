@@ -16,6 +16,8 @@ from devstack.processes import make_hook
 
 NAME = "soak"
 
+_forks_due: list[bool] = []
+
 
 @contextmanager
 def _our_lock(connection: str, lease: float) -> Iterator[int]:
@@ -41,7 +43,8 @@ def _plain_lock(connection: str, lease: float) -> Iterator[int]:
 def contend(number: int, seed: str, connection: str, lease: float, plain: bool, journal: Path) -> None:
     rng = random.Random(seed)
     fd = os.open(journal, os.O_WRONLY | os.O_APPEND)
-    signal.signal(signal.SIGUSR1, _fork_a_bystander)
+    # The work forks when it sees this. A handler could not: os.fork() deadlocks if it is entered twice.
+    signal.signal(signal.SIGUSR1, lambda *_: _forks_due.append(True))
     for count in itertools.count():
 
         def write(event: str, value: object = None, hold: str = f"{os.getpid()}-{count}") -> None:
@@ -65,12 +68,15 @@ def _work(write: Callable[[str], None], seconds: float, rng: random.Random) -> N
         until = time.monotonic() + seconds
         while time.monotonic() < until:
             write("tick")
+            if _forks_due:
+                _forks_due.clear()
+                _fork_a_bystander()
             time.sleep(0.004)
 
     child = os.fork() if rng.random() < 0.4 else None
     if child == 0:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+        _forks_due.clear()
         tick(seconds)
         os._exit(0)
     try:
@@ -81,7 +87,7 @@ def _work(write: Callable[[str], None], seconds: float, rng: random.Random) -> N
         tick(0.02)  # Clean-up is work too.
 
 
-def _fork_a_bystander(*_: object) -> None:
+def _fork_a_bystander() -> None:
     """A child that has a copy of the sessions and outlives the hold, without doing its work."""
     if not os.fork():
         signal.signal(signal.SIGTERM, signal.SIG_DFL)

@@ -132,6 +132,7 @@ def deaf_with_a_deaf_child(work):
 
 def test_with_both_sessions_cut_children_die_at_once_and_the_process_within_five_seconds(hold, network):
     holder = hold(deaf_with_a_deaf_child, port=network.port, lease=300)
+    until((holder.folder / "ticks").exists)
     cut_at = time.time()
     network.cut()
 
@@ -285,6 +286,7 @@ def deaf_for_a_while(work):
 
 def test_without_force_stop_nothing_is_killed_and_the_marker_outlasts_the_lease(hold, server, lock_name):
     holder = hold(deaf_for_a_while, lease=3, force_stop=False)
+    until((holder.folder / "ticks").exists)
     successor = Successor(server, lock_name)
     holder.kill_session()
 
