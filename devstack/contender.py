@@ -21,8 +21,9 @@ _forks_due: list[bool] = []
 
 @contextmanager
 def _our_lock(connection: str, lease: float) -> Iterator[int]:
-    with make_hook(connection, lease=lease, force_stop=True, log_sql=False) as hook, hook.lock(NAME, timeout=None):
-        yield hook.get_first("SELECT CONNECTION_ID()")[0]
+    with make_hook(connection, lease=lease, force_stop=True) as hook, hook.lock(NAME, timeout=None):
+        # Not by SQL: a process's first hook.run() imports for half a second, which would look like a stuck lock.
+        yield hook._session().main_id
 
 
 @contextmanager
