@@ -44,7 +44,7 @@ def test_a_partition_holds_a_close_until_it_heals(server, network, lock_name):
 
 
 def test_a_cut_resets_both_sides(server, network, lock_name):
-    session = server.connect(port=network.port)
+    session = server.connect(port=network.port, ssl_disabled=True)
     ask(session, "SELECT GET_LOCK(%s, 0)", lock_name)
     network.cut()
     until(lambda: is_free(server, lock_name))
