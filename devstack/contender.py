@@ -60,6 +60,7 @@ def contend(number: int, seed: str, connection: str, lease: float, plain: bool, 
                 write("done")
         except Exception as error:
             write("ended", repr(error))
+            time.sleep(0.01)
         else:
             write("ended", "success")
 

@@ -52,6 +52,7 @@ class Soak:
 
     def _stop(self) -> None:
         for process in self._processes:
+            process.kill()  # One that has only just started has no process group yet.
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.join()
