@@ -4,7 +4,6 @@ import datetime
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
 
 import pendulum
 import pymysql
@@ -13,10 +12,11 @@ from airflow_provider_mysqllock._core.options import Seconds, parse_timeout
 from airflow_provider_mysqllock._core.session import Session
 from airflow_provider_mysqllock._serials import SerialNumberError
 from airflow_provider_mysqllock._serials.issuing import Issue
+from airflow_provider_mysqllock._serials.one_trip import OneTrip
 from airflow_provider_mysqllock._serials.pattern import Pattern
 from airflow_provider_mysqllock._serials.rows import Batch, Row
 from airflow_provider_mysqllock._serials.sources import CounterRow, LargestRow
-from airflow_provider_mysqllock._serials.sql import Link, TableName, parse_identifier
+from airflow_provider_mysqllock._serials.sql import Link, TableName, parse_identifier, quote
 from airflow_provider_mysqllock._serials.table import Table
 from airflow_provider_mysqllock.hooks import MySqlLockHook
 
@@ -26,10 +26,11 @@ Day = datetime.date | str | None
 
 
 class _Known(NamedTuple):
-    """What a session has learnt about the tables."""
+    """What a session has learnt about the tables. Not kept in a SerialNumbers, which Airflow copies and pickles."""
 
     database: str | None
     source: LargestRow
+    one_trip: OneTrip | None
 
 
 class SerialNumbers:
@@ -67,6 +68,7 @@ class SerialNumbers:
         self._pattern = Pattern(pattern, _parse_timezone(timezone))
         self._counter_table = None if counter_table is None else TableName.parse("counter_table", counter_table)
         self._timeout = parse_timeout("timeout", timeout)
+        self._key = f"{self._table} {quote(self._column)} {self._counter_table}"
 
     def insert(self, hook: MySqlLockHook, row: Row, *, date: Day = None, once_per: Iterable[str] | None = None) -> str:
         """Insert a row with the next number, commit, and return the number.
@@ -86,12 +88,11 @@ class SerialNumbers:
         batch = Batch(rows, self._column, self._pattern, date)
         if not batch.rows:
             return []
-        with self._issue(hook, batch, once_per) as issue:
-            known = _known.get(issue.link.session, {}).get(self._tables)
-            if known and (numbers := issue.try_one_trip(known.source, known.database)):
-                return numbers
-            with issue.transaction(self._source(issue.link)) as (numbers, _):
-                return numbers
+        known: _Known | None = _session_of(hook).memo.get(self._key)
+        if known and known.one_trip and not once_per and (numbers := known.one_trip.insert(batch)):
+            return numbers
+        with self._issue(hook, batch, once_per) as (numbers, _):
+            return numbers
 
     @contextmanager
     def transaction(
@@ -104,22 +105,15 @@ class SerialNumbers:
 
         If ``once_per`` finds the row, an earlier try has committed the whole block, and the cursor is ``None``.
         """
-        with (
-            self._issue(hook, Batch([row], self._column, self._pattern, date), once_per) as issue,
-            issue.transaction(self._source(issue.link)) as (numbers, cursor),
-        ):
+        with self._issue(hook, Batch([row], self._column, self._pattern, date), once_per) as (numbers, cursor):
             yield numbers[0], cursor
 
-    @property
-    def _tables(self) -> object:
-        return self._table, self._column, self._counter_table
-
     @contextmanager
-    def _issue(self, hook: MySqlLockHook, batch: Batch, once_per: Iterable[str] | None) -> Iterator[Issue]:
-        if not isinstance(hook, MySqlLockHook):
-            raise ValueError(f"SerialNumbers needs a MySqlLockHook, which keeps one session, not {hook!r:.80}.")
+    def _issue(
+        self, hook: MySqlLockHook, batch: Batch, once_per: Iterable[str] | None
+    ) -> Iterator[tuple[list[str], Any]]:
         once_columns = batch.parse_once_per(once_per)
-        session = hook._session()
+        session = _session_of(hook)
         with session.transactions.unit:
             if session.transactions.is_open():
                 raise SerialNumberError(
@@ -128,10 +122,12 @@ class SerialNumbers:
                     "`with serials.transaction(hook, row) as (number, cursor):`."
                 )
             try:
-                yield Issue(Link(session, hook.get_conn()), batch, once_columns, self._timeout, hook.transaction)
-            except Exception as error:
-                if isinstance(error, SerialNumberError | pymysql.ProgrammingError):  # The table may be altered next.
-                    _known.get(session, {}).pop(self._tables, None)
+                link = Link(session, hook.get_conn())
+                issue = Issue(link, batch, once_columns, self._timeout, hook.transaction)
+                with issue.transaction(self._source(link)) as numbers_and_cursor:
+                    yield numbers_and_cursor
+            except (SerialNumberError, pymysql.ProgrammingError):
+                session.memo.pop(self._key, None)  # The table may be altered next.
                 raise
 
     def _source(self, link: Link) -> LargestRow:
@@ -143,19 +139,24 @@ class SerialNumbers:
                     "This session is READ UNCOMMITTED, so it could count a number that is then rolled back. "
                     "Use any other isolation level."
                 )
-            tables = _known.setdefault(link.session, {})
-            known = tables.get(self._tables)
+            known: _Known | None = link.session.memo.get(self._key)
             if not known or known.database != database:
                 table = Table(link, self._table, self._column)
-                source = CounterRow(link, table, self._counter_table) if self._counter_table else LargestRow(table)
-                known = tables[self._tables] = _Known(database, source)
+                if self._counter_table:
+                    counter = CounterRow(link, table, self._counter_table)
+                    known = _Known(database, counter, OneTrip(link.session, counter, database))
+                else:
+                    known = _Known(database, LargestRow(table), None)
+                link.session.memo[self._key] = known
             return known.source
         finally:
             link.handle.rollback()
 
 
-# Not on the instances, which Airflow copies and pickles with the tasks that use them.
-_known: WeakKeyDictionary[Session, dict[object, _Known]] = WeakKeyDictionary()
+def _session_of(hook: MySqlLockHook) -> Session:
+    if not isinstance(hook, MySqlLockHook):
+        raise ValueError(f"SerialNumbers needs a MySqlLockHook, which keeps one session, not {hook!r:.80}.")
+    return hook._session()
 
 
 def _parse_timezone(value: object) -> datetime.tzinfo:

@@ -14,7 +14,7 @@ import pytest
 from pymysql.constants import ER
 from serials_support import APRIL, Ledger, april
 
-from airflow_provider_mysqllock._serials import issuing
+from airflow_provider_mysqllock._serials import issuing, one_trip
 from airflow_provider_mysqllock._serials.sql import Link
 from airflow_provider_mysqllock.errors import LockLostError
 from airflow_provider_mysqllock.hooks import MySqlLockHook
@@ -260,7 +260,8 @@ def test_a_deadlock_is_retried(server, ledger, conn_id):
 
 
 def test_without_retries_the_deadlock_would_reach_the_caller(server, ledger, conn_id, monkeypatch):
-    monkeypatch.setattr(issuing, "_CONFLICTS", ())
+    for module in (issuing, one_trip):
+        monkeypatch.setattr(module, "CONFLICTS", ())
     with pytest.raises(pymysql.OperationalError, match="Deadlock"):
         insert_through_a_deadlock(server, ledger, conn_id)
 

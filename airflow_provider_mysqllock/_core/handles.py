@@ -123,15 +123,17 @@ class Handle:
             self._set_mode()
             return self._read(writes, self._wire.query, sql, unbuffered)
 
-    def write_and_commit(self, *statements: str) -> int:
-        """A whole transaction in one round trip. Returns the first statement's insert id. Roll back on an error."""
+    def write_and_commit(self, sql: str, statements: int) -> int:
+        """A whole transaction in one round trip. Returns the first statement's insert id.
+
+        The caller holds ``unit``, and rolls back on an error.
+        """
         shared, wire = self._shared, self._wire
-        sql = ";".join((*statements, "COMMIT")).encode(wire.encoding, "surrogateescape")
-        with shared.unit:
-            self._set_mode()
-            shared.used = True
-            insert_id: int = shared.call(wire.read_insert_id, sql, len(statements) + 1)
-            shared.used = False
+        request = f"{sql};COMMIT".encode(wire.encoding, "surrogateescape")
+        self._set_mode()
+        shared.used = True
+        insert_id: int = shared.call(wire.read_insert_id, request, statements + 1)
+        shared.used = False
         return insert_id
 
     def _set_mode(self) -> None:

@@ -68,6 +68,8 @@ class Session:
         self.forked = False
         self.lingering = False
         """Released, but kept open for threads of the work that still run."""
+        self.memo: dict[object, Any] = {}
+        """What higher layers have learnt on this session, and must forget with it."""
         self._closing = threading.Lock()
         self._opening = threading.Lock()
         self._marker_id = 0

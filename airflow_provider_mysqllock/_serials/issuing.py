@@ -13,13 +13,9 @@ from pymysql.constants import ER
 from airflow_provider_mysqllock._serials import SerialNumberError, once
 from airflow_provider_mysqllock._serials.pattern import Series
 from airflow_provider_mysqllock._serials.rows import Batch
-from airflow_provider_mysqllock._serials.sources import CounterRow, LargestRow
-from airflow_provider_mysqllock._serials.sql import Link
-from airflow_provider_mysqllock._serials.table import STATEMENT_SIZE, Table, chunks, spell
-
-# CHECKREAD is MariaDB's answer to locking a row that has changed since the snapshot.
-_CONFLICTS = (ER.LOCK_DEADLOCK, ER.LOCK_WAIT_TIMEOUT, ER.CHECKREAD)
-_OUT_OF_RANGE = 1690
+from airflow_provider_mysqllock._serials.sources import LargestRow
+from airflow_provider_mysqllock._serials.sql import CONFLICTS, Link, has_code
+from airflow_provider_mysqllock._serials.table import Table, chunks, spell
 
 
 class _OvertakenError(Exception):
@@ -27,11 +23,7 @@ class _OvertakenError(Exception):
 
 
 def _is_conflict(error: BaseException) -> bool:
-    return isinstance(error, _OvertakenError) or _has_code(error, *_CONFLICTS)
-
-
-def _has_code(error: BaseException, *codes: int) -> bool:
-    return isinstance(error, pymysql.Error) and bool(error.args) and error.args[0] in codes
+    return isinstance(error, _OvertakenError) or has_code(error, *CONFLICTS)
 
 
 class Issue:
@@ -48,33 +40,13 @@ class Issue:
         timeout: float,
         begin: Callable[[], AbstractContextManager[Any]],
     ) -> None:
-        self.link = link
+        self._link = link
         self._batch = batch
         self._once_per = once_per
         self._begin = begin
         self._deadline = time.monotonic() + timeout
         self._values = spell(link, batch)
         self._overtaken: dict[Series, int] = {}
-
-    def try_one_trip(self, source: LargestRow, database: str | None) -> list[str] | None:
-        """Insert and commit, or give ``None`` with nothing written if that takes :meth:`transaction`."""
-        batch = self._batch
-        if not isinstance(source, CounterRow) or self._once_per or len(batch.distinct_series) > 1:
-            return None
-        series = batch.series[0]
-        if (
-            sum(map(len, self._values)) + len(self._values) * (len(series.prefix) + len(series.suffix) + 70)
-            > STATEMENT_SIZE
-        ):
-            return None
-        try:
-            numbers = source.insert_in_one_trip(self.link, batch, self._values, database)
-        except BaseException as error:
-            self.link.handle.rollback()
-            if _has_code(error, _OUT_OF_RANGE, ER.DUP_ENTRY, *_CONFLICTS):
-                return None
-            raise
-        return list(map(series.number, numbers)) if numbers else None
 
     @contextmanager
     def transaction(self, source: LargestRow) -> Iterator[tuple[list[str], Any]]:
@@ -83,7 +55,7 @@ class Issue:
         Named locks are taken before any row lock and released after the commit. The server does not detect a
         deadlock between the two kinds.
         """
-        link, table, batch = self.link, source.table, self._batch
+        link, table, batch = self._link, source.table, self._batch
         with ExitStack() as stack:
             numbers: dict[int, str] = {}
             if self._once_per:
@@ -107,7 +79,7 @@ class Issue:
             try:
                 return attempt()
             except BaseException:
-                self.link.handle.rollback()
+                self._link.handle.rollback()
                 raise
 
         try:
@@ -125,7 +97,7 @@ class Issue:
 
     def _attempt(self, source: LargestRow, new: dict[int, Series], outer: ExitStack) -> tuple[dict[int, str], Any]:
         """Insert the rows at these places, and leave the open transaction to ``outer``."""
-        link, table, batch = self.link, source.table, self._batch
+        link, table, batch = self._link, source.table, self._batch
         counts = dict(sorted(Counter(new.values()).items()))
         for series, count in counts.items():
             table.refuse_overflow(series, count)
@@ -146,14 +118,14 @@ class Issue:
     def _insert(self, table: Table, cursor: Any, places_and_numbers: list[tuple[int, int]]) -> dict[int, str]:
         batch = self._batch
         texts = {place: batch.series[place].number(n) for place, n in places_and_numbers}
-        literals = [self.link.text(text) for text in texts.values()]
+        literals = [self._link.text(text) for text in texts.values()]
         values = [f"({literal}{self._values[place]}" for place, literal in zip(texts, literals, strict=True)]
         for chunk in chunks(values):
             try:
                 cursor.execute(table.insert_sql(batch, values[chunk]))
             except pymysql.IntegrityError as error:
                 # Unless one of this statement's numbers is taken, the error is about a key of the caller's.
-                if not _has_code(error, ER.DUP_ENTRY) or not (taken := table.taken(self.link, literals[chunk])):
+                if not has_code(error, ER.DUP_ENTRY) or not (taken := table.taken(self._link, literals[chunk])):
                     raise
                 for index in taken:
                     place, n = places_and_numbers[chunk][index]

@@ -29,15 +29,19 @@ class Search:
         around = len(series.prefix) + len(series.suffix)
         self._digits = f"SUBSTRING({column},{len(series.prefix) + 1},CHAR_LENGTH(RTRIM({column}))-{around})"
 
-    def lock_end(self) -> None:
-        """The usual recipe's locking read, so that we and a program that uses it wait for each other."""
-        read = f"{self._end(1)} FOR UPDATE"
+    def lock_end(self) -> int:
+        """The usual recipe's locking read, so that we and a program that uses it wait for each other.
+
+        Returns the number that it read, which need not be the largest.
+        """
+        read = f"{self._end(1, f',{self._number_sql()}')} FOR UPDATE"
         # Under READ COMMITTED, a read that had to wait gets a row that is no longer the last, and the other
         # program would run on ahead of us for ever. The second read gets there before its next request does.
         for _ in range(_CHASES):
             first, second = self._link.results(read, read)
             if first.rows == second.rows:
-                return
+                break
+        return int(second.rows[0][1]) if second.rows else 0
 
     def scan(self) -> int:
         """Read every row that starts like the series."""
@@ -59,7 +63,7 @@ class Search:
         return found
 
     def _look_around(self, n: int) -> int:
-        table, number, text = self._table, self._series.number, self._link.text
+        table = self._table
         digits = max(len(str(n)), self._series.padding)
         steps = {n + step * 10**power for power in range(digits) for step in range(10)}
         selects = [
@@ -70,12 +74,13 @@ class Search:
                 for start in {n + 1, 10**digits}
             ),
             f"SELECT {table.column} FROM {table.by_number} "
-            f"WHERE {table.column} IN ({','.join(text(number(step)) for step in steps)})",
+            f"WHERE {table.column} IN ({','.join(map(self._link.text, self._series.numbers(steps)))})",
         ]
         return self._largest_in(f"(({') UNION ALL ('.join(selects)})) seen")
 
-    def _end(self, entries: int) -> str:
-        return f"SELECT {self._table.column} FROM {self._range()} ORDER BY {self._table.column} DESC LIMIT {entries}"
+    def _end(self, entries: int, more_columns: str = "") -> str:
+        column = self._table.column
+        return f"SELECT {column}{more_columns} FROM {self._range()} ORDER BY {column} DESC LIMIT {entries}"
 
     def _range(self, start: str = "0") -> str:
         """The entries that go on with a digit after the prefix. Collations agree on nothing but the digits' order."""

@@ -3,7 +3,7 @@
 import re
 import string
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from datetime import date, datetime, tzinfo
 from numbers import Integral
@@ -29,7 +29,11 @@ class Series(NamedTuple):
         return "{n}".join(text.replace("{", "{{").replace("}", "}}") for text in (self.prefix, self.suffix))
 
     def number(self, n: int) -> str:
-        return self.prefix + str(n).zfill(self.padding) + self.suffix
+        return self.numbers([n])[0]
+
+    def numbers(self, counts: Iterable[int]) -> list[str]:
+        prefix, suffix, padding = self
+        return [f"{prefix}{str(n).zfill(padding)}{suffix}" for n in counts]
 
     def upper(self) -> "Series":
         """Only ASCII letters: collations disagree about the others."""

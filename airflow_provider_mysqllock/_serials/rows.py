@@ -18,7 +18,7 @@ class Batch:
     """Rows by lower-case column name, and the series of each."""
 
     def __init__(self, rows: Iterable[Row], column: str, pattern: Pattern, day: object) -> None:
-        if isinstance(rows, Mapping | str) or not isinstance(rows, Iterable):
+        if type(rows) is not list and (isinstance(rows, Mapping | str) or not isinstance(rows, Iterable)):
             raise ValueError(f"rows must be a list of dicts, not {rows!r:.80}. For one row, call insert().")
         self.rows = [_by_column(row) for row in islice(rows, MAX_ROWS + 1)]
         if len(self.rows) > MAX_ROWS:
@@ -28,10 +28,11 @@ class Batch:
             raise ValueError(f"A row has a value for {column!r}, which is where its number goes. Leave it out.")
         if pattern.columns:
             self.series = [pattern.series(day, row) for row in self.rows]
+            self.series_count = len(set(self.series))
         else:
             self.series = [pattern.series(day, {})] * len(self.rows)
-        self.distinct_series = set(self.series)
-        if len(self.distinct_series) > MAX_SERIES:
+            self.series_count = 1
+        if self.series_count > MAX_SERIES:
             raise ValueError(f"One call takes rows of up to {MAX_SERIES:,} series. Split them over several calls.")
 
     def parse_once_per(self, value: Iterable[str] | None) -> list[str]:

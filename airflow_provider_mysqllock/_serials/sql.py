@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Self
 
 import pymysql
 from pymysql import converters
+from pymysql.constants import ER
 
 from airflow_provider_mysqllock._core.handles import Handle
 from airflow_provider_mysqllock._core.names import LockName
@@ -20,6 +21,13 @@ from airflow_provider_mysqllock._serials import SerialNumberError
 
 _WAIT_SLICE = 10
 """Seconds. A proxy may drop a connection that is silent for much longer."""
+
+# CHECKREAD is MariaDB's answer to locking a row that has changed since the snapshot.
+CONFLICTS = (ER.LOCK_DEADLOCK, ER.LOCK_WAIT_TIMEOUT, ER.CHECKREAD)
+
+
+def has_code(error: BaseException, *codes: int) -> bool:
+    return isinstance(error, pymysql.Error) and bool(error.args) and error.args[0] in codes
 
 
 def parse_identifier(option: str, value: object) -> str:
@@ -51,7 +59,7 @@ class TableName(NamedTuple):
 
 
 class Link:
-    """The session, for one call. Its statements are refused once a lock of the hook is lost."""
+    """A handle on the session. Its statements are refused once a lock of the hook is lost."""
 
     def __init__(self, session: Session, handle: Handle) -> None:
         self.session = session
