@@ -9,6 +9,7 @@ from contextlib import suppress
 import pytest
 from holders import TICK, Successor, deaf, owner, slow_to_stop
 
+from airflow_provider_mysqllock import _airflow
 from airflow_provider_mysqllock.errors import LockError, LockLostError
 from airflow_provider_mysqllock.hooks import MySqlLockHook
 from devstack.wait import until
@@ -297,6 +298,12 @@ def test_without_force_stop_nothing_is_killed_and_the_marker_outlasts_the_lease(
 
 def test_a_hook_outside_a_worker_does_not_force(hook):
     assert hook.force_stop is False
+
+
+def test_a_hook_made_while_the_dag_file_is_read_forces_once_its_task_runs(hook, lock_name, monkeypatch):
+    monkeypatch.setattr(_airflow, "in_task_process", lambda: True)
+    with hook.lock(lock_name):
+        assert hook._session().sentinel
 
 
 def test_losing_two_hooks_at_once_does_not_cut_the_clean_up_short(hook, conn_id, server, lock_name):

@@ -93,15 +93,16 @@ def knock(target: Target) -> None:
 
 def _chain(signum: int, handler: Callable[[int, FrameType | None], None]) -> None:
     if signum not in _previous:
-        _previous[signum] = signal.signal(signum, handler) or signal.SIG_DFL
+        _previous[signum] = signal.getsignal(signum) or signal.SIG_DFL  # First, so that no exception can lose it.
+        signal.signal(signum, handler)
 
 
 def _restore() -> None:
-    while _previous:
-        signum, previous = _previous.popitem()
+    for signum, previous in list(_previous.items()):
         current = signal.signal(signum, previous)
         if current is not _on_knock and current is not _on_sigterm:  # The work put in its own, and keeps it.
             signal.signal(signum, current)
+        del _previous[signum]
 
 
 def _is_unwinding() -> bool:

@@ -195,9 +195,10 @@ class Locker:
         assert session
         assert work
         was_stopped = work.error is not None
-        self.counts -= Counter(names)
-        freed = [name for name in names if name not in self.counts]
-        if self.counts:
+        left = self.counts - Counter(names)
+        freed = [name for name in names if name not in left]
+        if left:
+            self.counts = left
             self._let_go(session, freed)
         else:
             aborted = failure is not None and not isinstance(failure, Exception)
@@ -242,6 +243,7 @@ class Locker:
         """Release the last names: first the work stops, then the locks go."""
         in_order = False
         try:
+            self.counts.clear()  # No sooner: a timeout that strikes before this leaves the release to close().
             work.finish(failed=failed, aborted=aborted)
             if not work.strays:
                 work.end()

@@ -164,6 +164,7 @@ class Work:
 
     def end(self) -> None:
         """Nothing of the work runs any more."""
+        interrupts.unregister(self)  # In case a timeout cut finish() short.
         with self._mutex:
             sentinel, self._sentinel, self._tag = self._sentinel, None, 0
             if sentinel:
