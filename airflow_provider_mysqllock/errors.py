@@ -1,6 +1,11 @@
 """What this package raises and warns."""
 
-from typing import Any
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from airflow_provider_mysqllock._core.inspection import Holder
+
+__all__ = ["LockBusyError", "LockError", "LockLostError", "PerRunLockNameWarning"]
 
 
 class LockError(Exception):
@@ -14,7 +19,7 @@ class LockError(Exception):
 class LockBusyError(LockError):
     """Someone else still held the lock when the timeout ended. ``holder`` is what ``hook.holder()`` would give."""
 
-    holder: Any = None
+    holder: "Holder | None" = None
 
 
 class LockLostError(LockError):

@@ -184,7 +184,7 @@ class MySqlLockHook(MySqlHook):
 
 
 class HeldLock:
-    """What ``with hook.lock(...)`` and :func:`get_current_lock` give."""
+    """What ``with hook.lock(...)`` and :func:`get_current_lock` give. Only ``hook`` and ``names`` are public."""
 
     def __init__(
         self,

@@ -204,8 +204,9 @@ def test_a_series_goes_on_when_its_padding_changes(ledger, hook):
         ({"cursor": "dictcursor"}, "sql_mode='',sql_safe_updates=1"),
     ],
 )
-def test_text_stays_text_whatever_the_session_is_like(server, ledger, make_conn, extra, setting):
-    text = "é\\'); --%s`\""
+@pytest.mark.parametrize("start", ["é", "e"])
+def test_text_stays_text_whatever_the_session_is_like(server, ledger, make_conn, extra, setting, start):
+    text = start + "\\'); --%s`\""
     with MySqlLockHook(make_conn(server, **extra)) as hook:
         hook.run(f"SET SESSION {setting}")
         serials, row = ledger.serials("{kind}{n:02d}"), {"kind": text, "ref": text}
