@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any, TypedDict
 
 from airflow_provider_mysqllock._core.names import MAX_NAMES, parse_name, parse_names
-from airflow_provider_mysqllock._core.options import LockOptions, Seconds, parse_conn_id
+from airflow_provider_mysqllock._core.options import DEFAULT_CONN_ID, LockOptions, Seconds, parse_conn_id
 from airflow_provider_mysqllock.errors import PerRunLockNameWarning
 
 _ORDINARY = re.compile(r"[\w.:/-]{1,64}", re.ASCII)
@@ -33,6 +33,20 @@ _FIXED = OPTIONS - {"mysql_conn_id"}
 _DEFAULTS = LockOptions.parse()
 
 
+def with_defaults(arguments: Mapping[str, Any], dag: Any, group: Any) -> dict[str, Any]:
+    """Fill in options as Airflow does for an operator, or one ``default_args`` would send two tasks to two servers."""
+    merged: dict[str, Any] = {"mysql_conn_id": DEFAULT_CONN_ID}
+    for parent in (dag, group):
+        if parent and parent.default_args:
+            merged |= {key: parent.default_args[key] for key in OPTIONS & parent.default_args.keys()}
+    return {**merged, **arguments, "lock_name": renderable(arguments["lock_name"])}
+
+
+def renderable(lock_name: object) -> object:
+    """Airflow leaves the templates in a frozenset as they are."""
+    return sorted(lock_name, key=str) if isinstance(lock_name, set | frozenset) else lock_name
+
+
 def check_arguments(arguments: Mapping[str, Any]) -> LockOptions:
     """Check the lock arguments among an operator's. Those that are absent or not yet known pass."""
     if "lock_name" in arguments:
@@ -54,7 +68,7 @@ def _is_late(value: object) -> bool:
 
 
 def _check_names(value: object) -> None:
-    if isinstance(value, str) and _ORDINARY.fullmatch(value):  # Hashing each name would slow down parsing.
+    if type(value) is str and _ORDINARY.fullmatch(value):  # Hashing each name would slow down parsing.
         return
     is_list = isinstance(value, list | tuple | set | frozenset)
     names: Any = value if is_list else [value]

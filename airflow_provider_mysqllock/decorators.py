@@ -5,7 +5,7 @@ from typing import Any
 
 from airflow.sdk.bases.decorator import DecoratedOperator, task_decorator_factory
 
-from airflow_provider_mysqllock._airflow.wrapping import check_overrides, initialise
+from airflow_provider_mysqllock._airflow.wrapping import check_overrides, initialise, is_factory
 from airflow_provider_mysqllock._arguments import check_arguments
 from airflow_provider_mysqllock.operators import MySqlLockOperator
 
@@ -26,6 +26,8 @@ def mysql_lock_task(
     """Make a task that runs under a MySQL named lock. It takes the arguments of ``MySqlLockOperator``."""
     if python_callable is None:
         return lambda function: mysql_lock_task(function, multiple_outputs, **kwargs)
+    if is_factory(python_callable):  # Calling it on a worker would build a task, and never run the function.
+        raise TypeError("@task.mysql_lock takes a plain function. Write @locked(lock_name=...) above another @task.")
     decorator = task_decorator_factory(
         python_callable,
         multiple_outputs=multiple_outputs,

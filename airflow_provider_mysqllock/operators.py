@@ -10,7 +10,14 @@ from airflow.sdk import BaseOperator, Context, XComArg
 
 from airflow_provider_mysqllock import _refusals
 from airflow_provider_mysqllock._airflow import wrapping
-from airflow_provider_mysqllock._arguments import OPTIONS, LockArguments, check_arguments, is_template
+from airflow_provider_mysqllock._arguments import (
+    OPTIONS,
+    LockArguments,
+    check_arguments,
+    is_template,
+    renderable,
+    with_defaults,
+)
 from airflow_provider_mysqllock._core.options import DEFAULT_CONN_ID, LockOptions, Seconds
 from airflow_provider_mysqllock._wrapping import Guarded, guard_task
 
@@ -76,7 +83,7 @@ class MySqlLockMixin(Guarded, BaseOperator, mixin=True):
     ) -> None:
         guard = _TakeLock(check_arguments(locals()), _MIXIN_FIELDS)
         wrapping.initialise(super().__init__, kwargs)
-        vars(self).update(lock_name=lock_name, mysql_conn_id=mysql_conn_id, _guards=(*self._guards, guard))
+        vars(self).update(lock_name=renderable(lock_name), mysql_conn_id=mysql_conn_id, _guards=(*self._guards, guard))
         _unlist_if_plain(self, "mysql_conn_id", mysql_conn_id)
         _refusals.check(self)
 
@@ -133,12 +140,9 @@ def _lock(arguments: dict[str, Any], target: Any) -> Any:
     name_field, conn_id_field = _LOCKED_FIELDS
     if name_field in task.template_fields or MySqlLockMixin in task.operator_class.__mro__:
         raise ValueError(f"Task {task.task_id!r} has a lock already. For several, give lock_name a list of names.")
-    # As for the operator: or one default_args would send the two to different servers.
-    for parent in (task.task_group, task.get_dag()):
-        if parent and parent.default_args:
-            arguments = {key: parent.default_args[key] for key in OPTIONS & parent.default_args.keys()} | arguments
+    arguments = with_defaults(arguments, task.get_dag(), task.task_group)
     guard = _TakeLock(check_arguments(arguments), _LOCKED_FIELDS)
-    conn_id = arguments.get("mysql_conn_id", DEFAULT_CONN_ID)
+    conn_id = arguments["mysql_conn_id"]
     fields = {name_field: arguments["lock_name"], conn_id_field: conn_id}
     # Innermost, so that a member of a locked group joins the group first.
     guard_task(task, guard, must_stay=True, innermost=True, fields=fields)

@@ -49,6 +49,11 @@ def test_a_lock_name_is_required():
         task.mysql_lock(work)()
 
 
+def test_the_decorator_over_another_task_decorator_points_to_locked():
+    with pytest.raises(TypeError, match="Write @locked"):
+        task.mysql_lock(lock_name="a")(task.bash(work))
+
+
 @pytest.mark.parametrize("part", ["run_id", "ts", "ds_nodash", "logical_date.year", "ti.try_number", "dag_run.run_id"])
 def test_a_name_that_changes_with_the_run_is_warned_of(part):
     for front in FRONTS:
