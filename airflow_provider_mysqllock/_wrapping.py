@@ -41,11 +41,22 @@ class Guarded(wrapping.NameTemplates):
             return work()
         if self._must_stay:
             _refusals.check(self)  # Mapped and templated arguments are known only now.
-            work = partial(_refusals.run_to_the_end, self, work)
+            work = _no_on_kill_before(self, partial(_refusals.run_to_the_end, self, work))
         for guard in reversed(self._guards):
             work = partial(guard, self, context, work)
         with wrapping.shadowed(self, _inside_guards=True):
             return work()
+
+
+def _no_on_kill_before(task: Any, work: Callable[[], Any]) -> Callable[[], Any]:
+    """Airflow calls ``on_kill`` on a waiter too, and one that stops its job by name would stop the holder's."""
+    on_kill, task.on_kill = task.on_kill, lambda: None
+
+    def begin() -> Any:
+        task.on_kill = on_kill
+        return work()
+
+    return begin
 
 
 def _method(cls: Any, name: str) -> Callable[..., Any]:
@@ -58,8 +69,9 @@ def _method(cls: Any, name: str) -> Callable[..., Any]:
 
 def _guarded_execute(execute: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(execute)
-    def guarded(self: Guarded, context: Context, *args: Any, **kwargs: Any) -> Any:
-        return self._through_guards(context, partial(execute, self, context, *args, **kwargs))
+    def guarded(self: Guarded, *args: Any, **kwargs: Any) -> Any:
+        context: Any = args[0] if args else kwargs.get("context")  # It goes on as it came: some take only keywords.
+        return self._through_guards(context, partial(execute, self, *args, **kwargs))
 
     return guarded
 
@@ -69,7 +81,7 @@ def _guarded_resume(resume: Callable[..., Any]) -> Callable[..., Any]:
     def guarded(self: Any, next_method: str, next_kwargs: dict[str, Any] | None, context: Context) -> Any:
         if next_method == wrapping.RESUME:
             with wrapping.shadowed(self, _lock_wait=next_kwargs):
-                return self.execute(context)
+                return self.execute(context=context)
         if next_method == wrapping.TRIGGER_FAILED and self._must_stay:
             # The trigger was the lock's. Neither a busy lock nor a sensor's soft_fail may turn that into a skip.
             return BaseOperator.resume_execution(self, next_method, next_kwargs, context)
@@ -144,9 +156,14 @@ def guard_task(
 
 
 def _attach(task: Any, guard: Guard, *, must_stay: bool, innermost: bool, fields: Mapping[str, Any]) -> None:
-    if not isinstance(task, Guarded):
-        object.__setattr__(task, "__class__", _guarded_class(task.__class__))
     own = vars(task)
+    if not isinstance(task, Guarded):
+        if "execute" in own:
+            raise ValueError(
+                f"Task {task.task_id!r} cannot be locked: its execute was replaced on the object, so it would run "
+                "without the lock. Override execute in a subclass."
+            )
+        object.__setattr__(task, "__class__", _guarded_class(task.__class__))
     if "operator_extra_links" in own:
         own["operator_extra_links"] = _with_lock_links(own["operator_extra_links"])
     own.update(

@@ -1,6 +1,7 @@
 """What `locked` and the mixin make of a task when its DAG is parsed. No server is involved."""
 
 import copy
+import functools
 import json
 import pickle
 import subprocess
@@ -200,6 +201,14 @@ def test_a_name_that_looks_like_a_template_file_is_a_name(dag, tmp_path, make):
     assert "from the file" in str([getattr(operator, field) for field in operator.template_fields])
 
 
+@pytest.mark.parametrize("kind", [tuple, set, frozenset])
+def test_every_kind_of_list_of_names_is_rendered(kind):
+    names = kind(["a", "{{ who }}"])
+    for operator in (locked(bash(), lock_name=names), LockedBash(task_id="u", bash_command="true", lock_name=names)):
+        operator.render_template_fields({"who": "acme"})
+        assert sorted(lock_of(operator)[0]) == ["a", "acme"]
+
+
 def test_a_name_can_use_the_rendered_arguments_of_a_mapped_instance():
     mapped = BashOperator.partial(task_id="t", bash_command="true").expand(env=[{"CUSTOMER": "acme"}])
     operator = locked(mapped, lock_name="c.{{ task.env.CUSTOMER }}").unmap({"env": {"CUSTOMER": "{{ who }}"}})
@@ -307,6 +316,13 @@ def test_the_mixin_refuses_the_same():
 def test_bad_input_is_refused_at_parse_time(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_an_execute_that_was_replaced_on_the_object_is_refused():
+    traced = bash()
+    traced.execute = functools.partial(traced.execute)
+    with pytest.raises(ValueError, match=r"Task 't' .*execute was replaced"):
+        locked(traced, lock_name="a")
 
 
 def test_a_name_that_changes_with_the_run_warns():
