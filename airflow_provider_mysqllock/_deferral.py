@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Mapping, Sequence
+from datetime import timedelta
 from typing import Any, NoReturn
 
 import pymysql
@@ -12,6 +13,7 @@ from airflow.sdk.exceptions import TaskDeferred
 from airflow_provider_mysqllock import _airflow, _waitlist
 from airflow_provider_mysqllock._airflow.wrapping import RESUME
 from airflow_provider_mysqllock._core.names import LockName, describe, parse_name
+from airflow_provider_mysqllock._core.waiting import blocker_of
 from airflow_provider_mysqllock.errors import LockBusyError, LockError
 from airflow_provider_mysqllock.hooks import MySqlLockHook
 from airflow_provider_mysqllock.triggers import MySqlLockTrigger
@@ -31,7 +33,7 @@ class DeferredWait:
         event = resumed_with["event"] if resumed_with else {}
         if error := event.get("error"):
             raise LockError(f"The wait for {describe(names)} failed in the triggerer. {error}", names[0].text)
-        since = resumed_with["since"] if resumed_with else time.time()
+        since = event.get("since") or time.time()
         # The triggerer's word counts, or a worker whose clock is behind would defer again and again.
         deadline = 0 if event.get("timed_out") else event.get("deadline") or since + timeout
         self._waiter = _waitlist.Waiter(names, _airflow.run_key(context), since, deadline, timeout)
@@ -47,7 +49,7 @@ class DeferredWait:
         if time.time() < self._waiter.deadline:
             return True
         try:
-            holder_id, same_run = self._hook._session().blocker(parse_name(busy.lock_name))
+            holder_id, same_run = blocker_of(self._hook._session(), parse_name(busy.lock_name))
         except pymysql.Error as error:
             raise LockError(f"Could not take {describe(self._waiter.names)}: {error}", busy.lock_name) from error
         if same_run or holder_id is None:  # One that has just gone may have been a sibling too.
@@ -55,8 +57,11 @@ class DeferredWait:
             return True
         return False
 
-    def defer(self) -> NoReturn:
+    def defer(self, execution_timeout: timedelta | None) -> NoReturn:
         waiter = self._waiter
+        # execution_timeout ends a wait on a worker, but Airflow does not count the time that a task is deferred.
+        waited = timedelta(seconds=time.time() - waiter.since)
+        time_left = execution_timeout and max(execution_timeout - waited, timedelta(0))
         limited = math.isfinite(waiter.timeout)  # JSON has no infinity.
         trigger = MySqlLockTrigger(
             [name.text for name in waiter.names],
@@ -66,4 +71,4 @@ class DeferredWait:
             waiter.deadline if limited else None,
             waiter.timeout if limited else None,
         )
-        raise TaskDeferred(trigger=trigger, method_name=RESUME, kwargs={"since": waiter.since})
+        raise TaskDeferred(trigger=trigger, method_name=RESUME, timeout=time_left)

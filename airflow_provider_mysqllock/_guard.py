@@ -9,7 +9,7 @@ from airflow.providers.mysql.hooks.mysql import MySqlHook
 from airflow.sdk import BaseOperator, Context, conf
 from airflow.sdk.exceptions import AirflowSkipException
 
-from airflow_provider_mysqllock._airflow import wrapping
+from airflow_provider_mysqllock._airflow import is_later_attempt, wrapping
 from airflow_provider_mysqllock._core.names import LockName, parse_names
 from airflow_provider_mysqllock._core.options import LockOptions, parse_conn_id
 from airflow_provider_mysqllock._deferral import DeferredWait
@@ -20,6 +20,16 @@ from airflow_provider_mysqllock.errors import LockBusyError
 from airflow_provider_mysqllock.hooks import HeldLock, MySqlLockHook
 
 T = TypeVar("T")
+
+_HOOK_PARAMS = (
+    "schema",
+    "local_infile",
+    "init_command",
+    "log_sql",
+    "insert_statement_format",
+    "replace_statement_format",
+    "escape_column_names",
+)
 
 
 def run_locked(
@@ -38,7 +48,7 @@ def run_locked(
     """
     names = parse_names(name)
     # A later try may find its own earlier one holding the lock, and skipping would turn half-done work green.
-    is_retry = context["ti"].try_number > 1
+    is_retry = is_later_attempt(context)
     sql_settings = _sql_settings(task, parse_conn_id(conn_id))
     with MySqlLockHook(conn_id, lease=options.lease, **(sql_settings or {})) as hook:
         hook._locker.on_kill = partial(kill_once, task)
@@ -71,7 +81,7 @@ def run_locked(
             raise leaving
         if wait and wait.goes_on(busy):
             report.deferred(busy)
-            wait.defer()
+            wait.defer(task.execution_timeout)
     if is_retry:
         raise LockBusyError(f"{busy}; a retry never skips, so it fails after waiting {timeout:g} s.", busy.lock_name)
     advice = "Raise lock_timeout to wait longer." if timeout else "Set lock_timeout to wait."
@@ -88,7 +98,7 @@ def is_deferrable(options: LockOptions) -> bool:
 
 
 def _sql_settings(task: Any, conn_id: str) -> dict[str, Any] | None:
-    """For a SQL operator on the lock's connection: what its own hook would have set up the session with."""
+    """For a SQL operator on the lock's connection: the arguments that its own hook has."""
     if str(wrapping.sql_conn_id(task)).strip().casefold() != conn_id.casefold():
         return None
     own = task.get_db_hook()
@@ -97,4 +107,4 @@ def _sql_settings(task: Any, conn_id: str) -> dict[str, Any] | None:
     # Airflow's environment variables ignore the letter case of an id, and some of its other backends do not.
     if own.get_conn_id() != conn_id and own.connection.get_uri() != own.get_connection(conn_id).get_uri():
         return None
-    return {key: getattr(own, key) for key in ("schema", "local_infile", "init_command", "log_sql")}
+    return {key: getattr(own, key) for key in _HOOK_PARAMS}

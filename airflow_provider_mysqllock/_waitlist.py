@@ -11,13 +11,15 @@ from collections.abc import Iterable, Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cache, partial
 from typing import Any
 
 import pymysql
 
 from airflow_provider_mysqllock._core.endpoint import Endpoint
 from airflow_provider_mysqllock._core.inspection import holder_id_sql
-from airflow_provider_mysqllock._core.names import LockName, literal, run_tag_prefix
+from airflow_provider_mysqllock._core.names import LockName, literal
+from airflow_provider_mysqllock._core.waiting import blocker, put_off
 from airflow_provider_mysqllock._core.wire import Wire, taken
 from airflow_provider_mysqllock.errors import LockError
 
@@ -44,8 +46,7 @@ class Waiter:
     """True: try now. False: a holder from another run has outlasted the deadline. Cancel it to leave."""
 
     def outwait_sibling(self) -> None:
-        """The holder belongs to the waiter's own DAG run, which puts the deadline off."""
-        self.deadline = max(self.deadline, time.time() + max(self.timeout, 1))
+        self.deadline = put_off(self.deadline, time.time(), self.timeout)
 
 
 def join(endpoint: Endpoint, waiter: Waiter) -> None:
@@ -113,45 +114,39 @@ class _Waitlist:
 
     def _look(self, waiters: list[Waiter]) -> None:
         names = {name for waiter in waiters for name in waiter.names} | {name for name, _ in self._turns.values()}
-        holders = self._holders(names)
+        busy = self._busy(names)
         for name, runs_out in list(self._turns.values()):
-            if name in holders or time.monotonic() >= runs_out:
+            if name in busy or time.monotonic() >= runs_out:
                 self._release_turn(name)
         elsewhere: set[str] = set()
-        siblings: dict[tuple[LockName, str], bool | None] = {}
+        blocker_of = cache(partial(blocker, self._wire))
         for waiter in waiters:
-            blocked = next((name for name in waiter.names if name in holders), None)
+            blocked = next((name for name in waiter.names if name in busy), None)
             if blocked is None:
                 if self._take_turns(waiter.names, elsewhere) and not _wake(waiter, True):
                     for name in waiter.names:
                         self._release_turn(name)
             elif time.time() >= waiter.deadline:
-                if (question := (blocked, waiter.run)) not in siblings:
-                    siblings[question] = self._is_sibling(blocked, holders[blocked], waiter.run)
-                if siblings[question]:
+                holder_id, same_run = blocker_of(blocked, waiter.run)
+                if same_run:
                     waiter.outwait_sibling()
-                elif siblings[question] is False:
+                elif holder_id is not None:
                     _wake(waiter, False)
 
-    def _holders(self, names: set[LockName]) -> dict[LockName, int]:
-        """The names that are not free, each with the session that has it or one of its markers."""
-        holders = self._ask((name, f"IS_USED_LOCK({name.sql})") for name in names)
-        return holders | self._ask((name, holder_id_sql(name)) for name in names - holders.keys())
+    def _busy(self, names: set[LockName]) -> set[LockName]:
+        """The names that are held, or one of whose markers is."""
+        held = self._ask((name, f"IS_USED_LOCK({name.sql})") for name in names)
+        return held | self._ask((name, holder_id_sql(name)) for name in names - held)
 
-    def _ask(self, questions: Iterable[tuple[LockName, str]]) -> dict[LockName, int]:
+    def _ask(self, questions: Iterable[tuple[LockName, str]]) -> set[LockName]:
+        """The names whose expression is not NULL."""
         pending = list(questions)
-        answers: dict[LockName, int] = {}
+        answers: set[LockName] = set()
         for start in range(0, len(pending), _COLUMNS):
             batch = pending[start : start + _COLUMNS]
             row = self._wire.select(",".join(f"{sql} a" for _, sql in batch))
-            answers |= {name: answer for (name, _), answer in zip(batch, row, strict=True) if answer is not None}
+            answers |= {name for (name, _), answer in zip(batch, row, strict=True) if answer is not None}
         return answers
-
-    def _is_sibling(self, name: LockName, holder_id: int, run: str) -> bool | None:
-        """Whether the holder belongs to the run. ``None``: it has just gone, and its tag with it."""
-        tag = f"IS_USED_LOCK('{run_tag_prefix(run)}{holder_id:d}')"
-        tagged, still = self._wire.select(f"{tag} a,{holder_id_sql(name)} b")
-        return bool(tagged) if tagged or still == holder_id else None
 
     def _take_turns(self, names: Sequence[LockName], elsewhere: set[str]) -> bool:
         """Take the turns of all the names or none. ``elsewhere`` collects those that another triggerer has."""

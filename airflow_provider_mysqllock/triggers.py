@@ -1,4 +1,7 @@
-"""Wait for a lock in the triggerer."""
+"""Wait for a lock in the triggerer. This is not for DAGs, which say ``deferrable=True``.
+
+The trigger's path, arguments and event are a stored format: a task may stay deferred through an upgrade.
+"""
 
 import asyncio
 import math
@@ -15,13 +18,12 @@ from airflow_provider_mysqllock.errors import LockError
 if TYPE_CHECKING:
     from airflow_provider_mysqllock._core.endpoint import Endpoint
 
-__all__ = ["MySqlLockTrigger"]
-
 
 class MySqlLockTrigger(BaseTrigger):
     """Fires when its task should ask for the lock again. It takes no lock for the task: ``deferrable=True`` does.
 
-    The event is ``{"error": message}``, or ``{"timed_out": bool, "deadline": ...}``.
+    The event is ``{"error": message}``, or ``{"timed_out": bool, "since": ..., "deadline": ...}``. It is all
+    that the task is resumed with, since ``dag.test()`` on Airflow 3.2 drops a deferral's own arguments.
 
     :param lock_names: the names, all of which have to be free.
     :param mysql_conn_id: an ordinary MySQL connection.
@@ -66,7 +68,8 @@ class MySqlLockTrigger(BaseTrigger):
         except LockError as error:
             event: dict[str, Any] = {"error": str(error)}
         else:
-            event = {"timed_out": not in_turn, "deadline": None if self.deadline is None else waiter.deadline}
+            put_off = None if self.deadline is None else waiter.deadline
+            event = {"timed_out": not in_turn, "since": self.since, "deadline": put_off}
         yield TriggerEvent(event)
 
     def _endpoint(self) -> "Endpoint":

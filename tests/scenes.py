@@ -5,6 +5,7 @@ import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from operator import itemgetter
 
 import pytest
 from holders import is_waited_for, owner
@@ -52,17 +53,23 @@ class Scene:
         self.server.sql(f"KILL {owner(self.server, self.lock)}")
 
 
-def play(request, airflow, cases, at_once=4):
-    """Start each (function, flavor) on a scene of its own. Yields a function that waits for one and reraises."""
+def side_by_side(cases):
+    """A module's fixture and test, which play each selected (function, flavor) on a scene of its own."""
 
-    def result(case, flavor):
+    @pytest.fixture(scope="module")
+    def played(request, airflow):
+        airflow.load("lock_outcomes.py")
+        selected = [item.callspec.params for item in request.session.items if getattr(item, "function", None) is test]
+        futures = {}
+        with ThreadPoolExecutor(4) as pool:
+            for case, flavor in map(itemgetter("case", "flavor"), selected):
+                with suppress(pytest.skip.Exception):
+                    futures[case, flavor] = pool.submit(case, Scene(airflow, request.getfixturevalue(flavor)))
+            yield futures
+
+    @pytest.mark.parametrize(("case", "flavor"), cases)
+    def test(request, played, case, flavor):
         request.getfixturevalue(flavor)  # Skips, if that server is not installed.
-        futures[case, flavor].result()
+        played[case, flavor].result()
 
-    airflow.load("lock_outcomes.py")
-    futures = {}
-    with ThreadPoolExecutor(at_once) as pool:
-        for case, flavor in cases:
-            with suppress(pytest.skip.Exception):
-                futures[case, flavor] = pool.submit(case, Scene(airflow, request.getfixturevalue(flavor)))
-        yield result
+    return played, test

@@ -76,8 +76,10 @@ def test_a_wait_ends_by_on_busy_but_a_later_try_never_skips(small, stock, lock_n
         "fails": "failed",
         "retried": "failed",
         "cleared": "failed",
+        "times_out": "failed",
     }
-    assert starts(small, lock_name) == {"free": 1, "no_wait": 1, "skips": 2, "fails": 2, "retried": 3, "cleared": 3}
+    assert starts(small, lock_name) == Counter(free=1, no_wait=1, skips=2, fails=2, retried=3, cleared=3, times_out=2)
+    assert "TaskDeferralTimeout" in run.log("times_out")
     for task_id in ("retried", "cleared"):
         assert "a retry never skips" in run.log(task_id)
 

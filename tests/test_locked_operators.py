@@ -1,5 +1,7 @@
 """`locked` and the mixin under real schedulers."""
 
+import subprocess
+import sys
 import time
 import uuid
 
@@ -7,6 +9,7 @@ import pytest
 from rivals import held, overlaps
 
 from airflow_provider_mysqllock.hooks import MySqlLockHook
+from devstack.wait import until
 
 # No more than eight: all wait on workers at once, and one scheduler may queue them all on its eight slots.
 KINDS = [
@@ -107,11 +110,40 @@ def test_mapping_over_a_a_b_serialises_the_two_a_and_does_not_hold_up_b(start, a
     assert not overlaps(run.xcom("bill", map_index=index) for index in (0, 1))
 
 
-def test_a_sql_operator_runs_on_the_locks_session_only_if_it_names_that_connection(start):
+@pytest.fixture(scope="module")
+def sql_run(start, mysql):
+    mysql.sql("CREATE TABLE balances (id INT PRIMARY KEY, amount INT, owner TEXT)")
+    mysql.sql("INSERT INTO balances VALUES (1, 10, 'acme')")
     run = start("locked_sql")
     assert run.wait() == "success", run.describe()
+    return run
+
+
+def test_a_sql_operator_runs_on_the_locks_session_only_if_it_names_that_connection(sql_run):
     for task_id, same_session in {"own": 1, "shouted": 1, "other": 0}.items():
-        assert f"{same_session}/information_schema/hello" in str(run.xcom(task_id))
+        assert f"{same_session}/information_schema/hello" in str(sql_run.xcom(task_id))
+
+
+def test_a_sql_operator_keeps_its_own_form_of_statement(sql_run, mysql):
+    assert mysql.sql("SELECT amount, owner FROM balances") == [(20, "acme")]
+
+
+@pytest.mark.slow
+def test_dag_test_waits_deferred_and_passes_the_context_by_keyword(start, airflow, mysql, lock_name, tmp_path):
+    script = f"from locked_cases import tested; print('ended', tested.test(run_conf={{'lock': {lock_name!r}}}).state)"
+    airflow.pause("deferred_tested")  # Or the stack's schedulers would take part in the run.
+    log = tmp_path / "log"
+    with held(mysql, lock_name) as holder, log.open("w") as file:
+        command = [sys.executable, "-u", "-c", script]
+        with subprocess.Popen(command, env=airflow.env, cwd=airflow.home / "dags", stdout=file, stderr=file) as process:
+            try:
+                until(lambda: "Watching" in log.read_text() or process.poll() is not None, 120)
+                holder.execute("DO RELEASE_ALL_LOCKS()")
+                process.wait(120)
+            finally:
+                process.kill()
+    assert "Watching" in log.read_text()
+    assert "ended success" in log.read_text()
 
 
 def test_work_that_tries_to_go_on_elsewhere_is_cancelled_under_the_lock_and_fails(start):

@@ -6,7 +6,8 @@ import time
 
 import pytest
 from holders import Successor, is_waited_for
-from scenes import play
+from rivals import held
+from scenes import side_by_side
 
 pytestmark = pytest.mark.slow
 
@@ -83,12 +84,21 @@ def after_sigkill_orphans_die_before_the_lock_is_free(scene):
 def a_waiter_marked_failed_leaves_and_never_runs(scene):
     with scene.server.connect() as client:
         client.cursor().execute("SELECT GET_LOCK(%s, 0)", [scene.lock])
-        run = scene.waiter("lock_waits_too")
+        run = scene.waiter("lock_waits")
         run.mark("work", "failed")
         run.until(lambda: "Stopped by SIGTERM" in run.log("work"), what="the waiter to leave")
         assert not is_waited_for(scene.server, scene.lock)
     time.sleep(0.5)
     assert not scene.ticks("new")
+    assert "on_kill was called" not in run.log("work")
+
+
+def a_waiter_that_times_out_does_not_call_on_kill(scene):
+    with held(scene.server, scene.lock):
+        run = scene.waiter("lock_times_out")
+        assert run.wait() == "failed"
+    assert "AirflowTaskTimeout" in run.log("work")
+    assert "on_kill was called" not in run.log("work")
 
 
 CASES = [
@@ -103,16 +113,8 @@ CASES = [
         sigterm_stops_the_work_before_the_lock_is_released,
         after_sigkill_orphans_die_before_the_lock_is_free,
         a_waiter_marked_failed_leaves_and_never_runs,
+        a_waiter_that_times_out_does_not_call_on_kill,
     )
     for flavor in ("mysql", "mariadb")
 ]
-
-
-@pytest.fixture(scope="module")
-def played(request, airflow):
-    yield from play(request, airflow, CASES)
-
-
-@pytest.mark.parametrize(("case", "flavor"), CASES)
-def test(played, case, flavor):
-    played(case, flavor)
+played, test = side_by_side(CASES)

@@ -2,7 +2,7 @@
 
 import pytest
 from holders import is_waited_for
-from scenes import play
+from scenes import side_by_side
 
 
 def take(client, name):
@@ -71,6 +71,16 @@ def a_retry_waits_instead_of_skipping(scene):
     scene.assert_no_overlap(2)
 
 
+def a_failure_that_a_retry_policy_reschedules_waits_instead_of_skipping(scene):
+    run = scene.holder("lock_reschedules", seconds=0.5, fail_first=True)
+    with scene.server.connect() as client:
+        take(client, scene.lock)
+        run.until(lambda: is_waited_for(scene.server, scene.lock) or run.state == "success")
+
+    assert run.wait() == "success"
+    assert (run.task("work")["state"], run.task("work")["try_number"]) == ("success", 1)
+
+
 def mapped_siblings_wait_instead_of_skipping(scene):
     run = scene.holder("lock_siblings")
     run.until(lambda: len(is_waited_for(scene.server, scene.lock)) == 2, what="both siblings to wait")
@@ -111,14 +121,11 @@ ONE = [
     the_decorator_does_all_that_task_does,
     a_missing_connection_fails_and_never_skips,
 ]
-CASES = [(case, "mysql") for case in ONE + BOTH] + [(case, "mariadb") for case in BOTH]
-
-
-@pytest.fixture(scope="module")
-def played(request, airflow):
-    yield from play(request, airflow, CASES)
-
-
-@pytest.mark.parametrize(("case", "flavor"), CASES)
-def test(played, case, flavor):
-    played(case, flavor)
+CASES = [
+    *((case, "mysql") for case in ONE + BOTH),
+    *((case, "mariadb") for case in BOTH),
+    pytest.param(
+        a_failure_that_a_retry_policy_reschedules_waits_instead_of_skipping, "mysql", marks=pytest.mark.needs_airflow34
+    ),
+]
+played, test = side_by_side(CASES)

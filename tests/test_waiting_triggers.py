@@ -93,7 +93,7 @@ def test_a_duplicate_whose_task_never_comes_loses_no_waiter(conn_id, lock_name):
     async def scenario():
         began = time.monotonic()
         events = await asyncio.wait_for(asyncio.gather(*(start([lock_name], conn_id) for _ in range(2))), 30)
-        assert events == [{"timed_out": False, "deadline": None}] * 2
+        assert events == [{"timed_out": False, "since": 0, "deadline": None}] * 2
         assert time.monotonic() - began >= _waitlist.TURN
 
     asyncio.run(scenario())

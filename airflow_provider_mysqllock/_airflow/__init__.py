@@ -32,6 +32,13 @@ def in_task_process() -> bool:
     return type(_supervisor_comms()).__name__ == "CommsDecoder" and bool(current_context()) and not _forked_from_task
 
 
+def is_later_attempt(context: "Context") -> bool:
+    """Whether the task may have begun its work before: it is retried or was cleared."""
+    # A retry policy (Airflow 3.4) can answer a failure with a reschedule, which is no new try.
+    rescheduled = context.get("task_reschedule_count") and getattr(context["task"], "retry_policy", None)
+    return context["ti"].try_number > 1 or bool(rescheduled)
+
+
 def run_key(context: "Context") -> str:
     """Equal for the tasks of one DAG run. Two deployments can share a DAG id and a run id, but not the start time."""
     run = context["dag_run"]

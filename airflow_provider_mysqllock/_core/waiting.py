@@ -6,13 +6,37 @@ from collections.abc import Callable
 
 from airflow_provider_mysqllock._core import inspection
 from airflow_provider_mysqllock._core.lease import heartbeat_interval
-from airflow_provider_mysqllock._core.names import LockName
+from airflow_provider_mysqllock._core.names import LockName, run_tag_prefix
 from airflow_provider_mysqllock._core.session import Session
+from airflow_provider_mysqllock._core.wire import Wire
 from airflow_provider_mysqllock.errors import LockBusyError
 
 log = logging.getLogger(__name__)
 
 _REPORT_EVERY = 60
+
+
+def blocker(wire: Wire, name: LockName, run: str, ours: tuple[int, int] = (0, 0)) -> tuple[int | None, bool]:
+    """The session that keeps a waiter from a lock, and whether it belongs to the waiter's DAG run.
+
+    :param ours: the waiter's own two sessions.
+    """
+    holder = inspection.holder_id_sql(name, ours)
+    (holder_id,) = wire.select(f"{holder} a")
+    if holder_id is None:
+        return None, False
+    # A sibling that has just ended has no tag either, so a stranger counts only if it is still there.
+    tagged, still = wire.select(f"IS_USED_LOCK('{run_tag_prefix(run)}{holder_id:d}') a,{holder} b")
+    return (holder_id, tagged is not None) if tagged or still == holder_id else (None, False)
+
+
+def blocker_of(session: Session, name: LockName) -> tuple[int | None, bool]:
+    return blocker(session.open_marker(), name, session.settings.run or "", (session.main_id, session._marker_id))
+
+
+def put_off(deadline: float, now: float, timeout: float) -> float:
+    """The deadline of a waiter that finds a holder from its own DAG run."""
+    return max(deadline, now + max(timeout, 1))
 
 
 class Wait:
@@ -41,11 +65,11 @@ class Wait:
 
     def _look_at_holder(self, session: Session, name: LockName, now: float, deadline: float) -> float:
         """Report the holder or give up. Returns the deadline, which a holder from our own run puts off."""
-        holder_id, same_run = session.blocker(name)
+        holder_id, same_run = blocker_of(session, name)
         if holder_id is None:  # Freed just now, so "busy" would be untrue.
             return deadline
         if same_run and self._outwait_run:
-            deadline = max(deadline, now + max(self._timeout, 1))
+            deadline = put_off(deadline, now, self._timeout)
         if now < min(deadline, self._report_at):
             return deadline
         holder = inspection.describe_holder(session.open_marker(), holder_id)

@@ -17,7 +17,7 @@ WIDE = {"max_active_runs": 64, "max_active_tasks": 64}
 TICK = 'for n in $(seq 6000); do date +%s.%N >> "$0"; sleep 0.02; done'
 
 
-def work(dag_run, ti):
+def work(dag_run, ti, task_reschedule_count=None):
     """Leave timestamps for `seconds`, or until the test says to finish."""
     conf = dag_run.conf
     folder = Path(os.environ["SCRATCH_DIR"], conf["lock"])
@@ -40,7 +40,7 @@ def work(dag_run, ti):
     except BaseException:
         tick(0.5)  # Clean-up is work too.
         raise
-    if conf.get("fail_first") and ti.try_number == 1:
+    if conf.get("fail_first") and ti.try_number == 1 and not task_reschedule_count:
         raise ValueError("The first try fails.")
     return "worked"
 
@@ -65,8 +65,15 @@ with DAG("lock_fails", **WIDE):
 with DAG("lock_retries", **WIDE):
     task.mysql_lock(work, retries=1, retry_delay=5, **LOCK)()
 
+with suppress(ImportError):  # Airflow 3.2 has no retry policies.
+    from airflow.sdk import ExceptionRetryPolicy, RetryAction, RetryRule
+
+    with DAG("lock_reschedules", **WIDE):
+        policy = ExceptionRetryPolicy([RetryRule(ValueError, RetryAction.RESCHEDULE, max_reschedules=1)])
+        task.mysql_lock(work, retry_policy=policy, retry_delay=5, **LOCK)()
+
 with DAG("lock_times_out", **WIDE):
-    Remote(task_id="work", python_callable=work, execution_timeout=timedelta(seconds=15), **LOCK)
+    Remote(task_id="work", python_callable=work, lock_timeout=None, execution_timeout=timedelta(seconds=15), **LOCK)
 
 with DAG("lock_siblings", **WIDE):
 

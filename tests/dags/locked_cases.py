@@ -5,7 +5,7 @@ import time
 from datetime import timedelta
 from pathlib import Path
 
-from airflow.providers.common.sql.operators.sql import SQLExecuteQueryOperator
+from airflow.providers.common.sql.operators.sql import SQLExecuteQueryOperator, SQLInsertRowsOperator
 from airflow.providers.standard.operators.bash import BashOperator
 from airflow.providers.standard.sensors.bash import BashSensor
 from airflow.providers.standard.triggers.temporal import TimeDeltaTrigger
@@ -90,6 +90,26 @@ with dag("locked_sql"):
         )
         locked(query, lock_name=name)
 
+    upsert = SQLInsertRowsOperator(
+        task_id="upsert",
+        conn_id="mysql_default",
+        table_name="balances",
+        columns=["id", "amount"],
+        rows=[(1, 20)],
+        insert_args={"replace": True},
+        hook_params={"replace_statement_format": "INSERT INTO {} {} VALUES ({}) ON DUPLICATE KEY UPDATE amount = 20"},
+    )
+    locked(upsert, lock_name=NAME + ".upsert")
+
+
+class TakesKeywords(BaseOperator):
+    def execute(self, **kwargs):
+        return [kwargs["context"]["run_id"], *get_current_lock().names]
+
+
+with dag("deferred_tested") as tested:
+    locked(TakesKeywords(task_id="wait"), lock_name=NAME, lock_timeout=None, deferrable=True)
+
 with dag("deferred_fronts", deferrable=True, lock_timeout=None):
     MySqlLockOperator(task_id="operator", python_callable=span, lock_name=NAME)
     task.mysql_lock(task_id="decorator", lock_name=NAME)(span)()
@@ -104,6 +124,13 @@ with dag("deferred_outcomes", deferrable=True):
         task_id="retried", python_callable=span, lock_name=NAME, on_busy="fail", lease=10, retries=1, retry_delay=0
     )
     MySqlLockOperator(task_id="cleared", python_callable=span, lock_name=NAME, lease=10)
+    MySqlLockOperator(
+        task_id="times_out",
+        python_callable=span,
+        lock_name=NAME,
+        lock_timeout=None,
+        execution_timeout=timedelta(seconds=10),
+    )
 
 with dag("deferred_sensor"):
     sensor = BashSensor(task_id="wait", bash_command="true", soft_fail=True)
