@@ -7,8 +7,6 @@ from airflow.sdk import BaseOperatorLink
 
 from airflow_provider_mysqllock._urls import PAGE_ROUTE, ui_path
 
-__all__ = ["LOCK_LINKS", "MySqlLockLink"]
-
 
 class MySqlLockLink(BaseOperatorLink):
     """The Locks page, narrowed to this task's locks."""

@@ -1,5 +1,6 @@
 """The plugin that serves the Locks page and notes skips. Every task process imports this, so both load late."""
 
+import logging
 from typing import Any
 from urllib.parse import quote
 
@@ -7,6 +8,8 @@ from airflow.listeners import hookimpl
 from airflow.sdk.plugins_manager import AirflowPlugin
 
 from airflow_provider_mysqllock._urls import APP_PREFIX, PAGE_ROUTE, ui_path
+
+log = logging.getLogger(__name__)
 
 
 async def _app(scope: Any, receive: Any, send: Any) -> None:
@@ -26,13 +29,14 @@ def _icon(colour: str, outline: str) -> str:
 
 
 class _RunListener:
-    """Airflow logs what a listener raises, and goes on."""
-
     @hookimpl
     def on_dag_run_success(self, dag_run: Any) -> None:
-        from airflow_provider_mysqllock._notes import note_skips
+        try:
+            from airflow_provider_mysqllock._notes import note_skips
 
-        note_skips(dag_run)
+            note_skips(dag_run)
+        except Exception as error:  # Or the listeners after this one would not be called.
+            log.warning("Could not add the skips to the note of %s: %r", dag_run, error)
 
     on_dag_run_failed = on_dag_run_success
 

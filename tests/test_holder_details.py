@@ -85,6 +85,9 @@ def test_mariadb_lists_every_lock_once_its_performance_schema_is_on(mariadb, mak
             other.query("DO GET_LOCK(' Padded ', 0)")
             claims = survey.claims(wire, survey.listed_names(wire))
             assert {name.text: claim.name for name, claim in claims.items()}[" Padded "] == other.thread_id()
+            server.sql("UPDATE performance_schema.setup_instruments SET ENABLED='NO' WHERE NAME LIKE '%/mdl'")
+            other.query("DO RELEASE_ALL_LOCKS(), GET_LOCK('unseen', 0)")
+            assert survey.listed_names(wire) is None
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import json
 import re
 import socket
 import threading
+from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 from types import SimpleNamespace
 from urllib.parse import urlsplit
 
@@ -307,6 +308,20 @@ def test_a_silent_server_costs_only_its_own_locks(stack, scene, flaky, mariadb):
     assert {IMG, LINK} <= {lock["name"] for lock in found["locks"]}
     assert mariadb.passwords["nogrants"] not in json.dumps(found)
     assert for_viewer["servers"][2]["error"] == "Someone who may read the connection sees why."
+
+
+def test_requests_that_wait_for_a_silent_server_do_not_hold_up_the_rest_of_airflow(stack, scene, flaky):
+    flaky.partition()
+    with ThreadPoolExecutor(80) as pool:
+        try:
+            requests = [pool.submit(stack.api.get, "/mysqllock/api/locks", timeout=300) for _ in range(80)]
+            wait(requests, return_when=FIRST_COMPLETED)
+            checked(stack.api.get("/api/v2/pools"))
+            answered = sum(request.done() for request in requests)
+        finally:
+            flaky.heal()
+    assert answered < 40, "Airflow's 40 threads were all taken."
+    assert all(request.result().is_success for request in requests)
 
 
 def test_the_cli_lists_locks_and_says_how_to_end_a_holder(stack, scene):

@@ -3,29 +3,31 @@
 No query's cost grows with Airflow's history. Each finds task instances through an index, and only then their XComs.
 """
 
-from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
 
 from airflow.models import xcom
 from airflow.models.connection import Connection
-from airflow.models.dagrun import DagRunNote
+from airflow.models.dagrun import DagRun, DagRunNote
 from airflow.models.taskinstance import TaskInstance
+from airflow.sdk import conf
 from airflow.utils.session import create_session
 from pydantic import TypeAdapter
-from sqlalchemy import and_, insert, or_, select, update
+from sqlalchemy import and_, insert, inspect, or_, select, update
 from sqlalchemy.orm import object_session
 
 from airflow_provider_mysqllock._core.inspection import TaskIdentity
-from airflow_provider_mysqllock._core.names import LockName, parse_names
+from airflow_provider_mysqllock._core.names import LockName, parse_name, parse_names
 from airflow_provider_mysqllock._core.record import XCOM_KEY, Record
 
 RECENT_TASKS = 10_000
 """Skips are looked for among this many tasks, the last to have run."""
 CLOCK_SLACK = 2
 _LONGEST_SILENCE = 600  # Seconds between a running task's heartbeats. Airflow gives it up after 300.
+_END_OF_TIME = 2**32
 
 TI: Any = TaskInstance
 _RECORDS = TypeAdapter(list[Record])
@@ -68,7 +70,8 @@ def ended_tasks(running_at: Collection[float]) -> list[TaskRow]:
         for moment in running_at
     )
     alive = TI.last_heartbeat_at >= _date(min(running_at) - _LONGEST_SILENCE)
-    return _rows(_recent_tasks().where(alive, or_(*spans)))
+    # From Airflow 3.4 a try that was retried or cleared is still there.
+    return _rows(_recent_tasks().where(alive, or_(*spans)).execution_options(include_all_attempts=True))
 
 
 def one_task(key: Mapping[str, object]) -> list[TaskRow]:
@@ -82,17 +85,24 @@ def skips_of(dag_run: Any) -> list[TaskRow]:
         return []
     ran = TI.last_heartbeat_at.is_not(None)
     query = _tasks().where(TI.dag_id == dag_run.dag_id, TI.run_id == dag_run.run_id, TI.state == "skipped", ran)
-    return [row for row in _parse_rows(session.execute(query)) if row.record and row.record.state == "skipped"]
+    with _savepoint(session):
+        rows = _parse_rows(session.execute(query))
+    return [row for row in rows if row.record and row.record.state == "skipped"]
 
 
 def edit_note(dag_run: Any, edit: Callable[[str], str]) -> None:
-    """Under a savepoint, so that a failure costs the scheduler nothing. An edit by someone meanwhile wins."""
+    """In the scheduler's transaction too. Raises, and does not wait, if someone else is editing the note."""
     session: Any = object_session(dag_run)
-    session.flush()
-    database, ours = session.connection(), DagRunNote.dag_run_id == dag_run.id
-    # Not the session's savepoint, whose release the scheduler takes for a forbidden commit.
-    with database.begin_nested():
-        old = database.execute(select(DagRunNote.content).where(ours)).first()
+    # A request that marks a run may bring a note. The scheduler's changes are left for it to flush, and to retry.
+    if inspect(dag_run).attrs.dag_run_note.history.has_changes() or DagRunNote in map(type, session.dirty):
+        session.flush()
+    ours = DagRunNote.dag_run_id == dag_run.id
+    with _savepoint(session) as database:
+        old = database.execute(select(DagRunNote.content).where(ours).with_for_update(nowait=True)).first()
+        if old is None:  # One that is being added shows only by its foreign key's lock.
+            database.execute(select(DagRun.id).where(DagRun.id == dag_run.id).with_for_update(nowait=True))
+    # SQLite has no row locks, and refuses a write in a transaction that began with a read if it is busy.
+    with _savepoint(session) as database:
         if old is None:
             database.execute(insert(DagRunNote).values(dag_run_id=dag_run.id, content=edit("")))
         else:
@@ -103,7 +113,21 @@ def edit_note(dag_run: Any, edit: Callable[[str], str]) -> None:
 
 def connection(conn_id: str) -> Any:
     """Outside a task, ``BaseHook.get_connection`` misses the connections in the metadata database."""
-    return Connection.get_connection_from_secrets(conn_id)
+    return Connection.get_connection_from_secrets(conn_id, team_name=team_of(Connection, conn_id))
+
+
+def team_of(model: Any, id_: str) -> str | None:
+    """The team that owns a DAG or a connection."""
+    return model.get_team_name(id_) if conf.getboolean("core", "multi_team", fallback=False) else None
+
+
+@contextmanager
+def _savepoint(session: Any) -> Iterator[Any]:
+    """On Postgres any statement that fails outside one spoils the whole transaction."""
+    database = session.connection()
+    # Not the session's savepoint, which flushes, and whose release Airflow 3.2 takes for a forbidden commit.
+    with database.begin_nested():
+        yield database
 
 
 def _recent_tasks() -> Any:
@@ -149,13 +173,21 @@ def _parse_rows(found: Any) -> list[TaskRow]:
 
 def _parse(value: object, task: TaskIdentity) -> Sequence[tuple[Record | None, tuple[LockName, ...]]]:
     """Anyone may edit an XCom, and an earlier try's may still be there."""
-    with suppress(ValueError, OverflowError, OSError):
+    with suppress(ValueError):
         return [
             (record, parse_names(record.names))
             for record in _RECORDS.validate_python(value or [])
-            if record.try_number == task.try_number and _date(record.since)
+            if record.try_number == task.try_number and _is_sound(record)
         ]
     return []
+
+
+def _is_sound(record: Record) -> bool:
+    """Whether its times can be reckoned with, and the server will take its tag for a name."""
+    holder = record.holder
+    times = (record.since, holder and holder.held_seconds, holder and holder.idle_seconds)
+    tag_is_a_name = record.tag is None or parse_name(record.tag).server == record.tag
+    return tag_is_a_name and all(0 <= (seconds or 0) < _END_OF_TIME for seconds in times)
 
 
 def _date(moment: float) -> datetime:

@@ -40,7 +40,7 @@ def check(args: Namespace) -> None:
             try:
                 sessions[finding.conn_id] = _examine(finding, stack, len(findings))
             except Exception as error:  # A secrets backend may raise anything.
-                finding.problems.append(str(error))
+                finding.problems.append(connections.explain(error))
         for finding in (finding for finding in findings if finding.conn_id in sessions):
             try:
                 _try_exclusion(finding, sessions, required=named or [finding.conn_id])

@@ -45,9 +45,9 @@ def claims(wire: Wire, names: Collection[LockName]) -> dict[LockName, Claim]:
     ids = _evaluate(wire, [f"IS_USED_LOCK({sql})" for name in names for sql in (name.sql, name.marker_sql)])
     found = {name: Claim(*pair) for name, *pair in zip(names, ids[::2], ids[1::2], strict=True)}
     # A group's members keep the next holder out after their own has gone.
-    unmarked = [name for name, claim in found.items() if claim.marker is None]
-    for name, member in zip(unmarked, _evaluate(wire, [name.any_member_sql for name in unmarked]), strict=True):
-        found[name] = Claim(found[name].name, member)
+    free = [name for name, claim in found.items() if claim == Claim(None, None)]
+    for name, member in zip(free, _evaluate(wire, [name.any_member_sql for name in free]), strict=True):
+        found[name] = Claim(None, member)
     return found
 
 
@@ -59,7 +59,8 @@ def held(wire: Wire, tags: Collection[str]) -> set[str]:
 def listed_names(wire: Wire) -> list[LockName] | None:
     """Every named lock on the server but our companions, or ``None`` if the server does not list them to us."""
     try:
-        if not wire.select("@@performance_schema")[0]:
+        # This query's own lock on the table is a row, unless the schema or its instrument is off.
+        if not wire.rows("SELECT 1 FROM performance_schema.metadata_locks LIMIT 1"):
             return None
         rows = wire.rows(
             # MariaDB has the name in the other column.

@@ -13,6 +13,8 @@ from airflow_provider_mysqllock._core.wire import Wire
 from airflow_provider_mysqllock.hooks import MySqlLockHook
 
 PATIENCE = 3
+READERS = 8
+"""How many requests for the page a process serves at a time."""
 
 
 class _Hook(MySqlLockHook):
@@ -35,3 +37,8 @@ def endpoint(conn_id: str) -> Endpoint:
 
 def connect(conn_id: str) -> AbstractContextManager[Wire]:
     return survey.connect(endpoint(conn_id), PATIENCE)
+
+
+def explain(error: Exception) -> str:
+    """Never empty, which would read as "no error"."""
+    return str(error) or type(error).__name__

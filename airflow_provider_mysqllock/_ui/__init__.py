@@ -1,7 +1,10 @@
 """The Locks page and its API. Airflow leaves a plugin's routes open, so the app itself asks for the login."""
 
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from airflow.api_fastapi.core_api.security import GetUserDep, get_user
 from fastapi import Depends, FastAPI, HTTPException, Query, Response
@@ -20,6 +23,8 @@ _HEADERS = {
     "Cache-Control": "no-store",
 }
 _OVERVIEW = TypeAdapter(Overview)
+# Not FastAPI's threads: requests that wait for a dead server would take them all, and tasks' heartbeats need them.
+_THREADS = ThreadPoolExecutor(connections.READERS, "mysqllock-page")
 
 Id = Annotated[str | None, Query(max_length=250, pattern="^[^\x00]*$")]
 
@@ -27,7 +32,7 @@ app = FastAPI(openapi_url=None, dependencies=[Depends(get_user)])
 
 
 @app.get("/api/locks")
-def locks(
+async def locks(
     user: GetUserDep,
     dag_id: Id = None,
     run_id: Id = None,
@@ -35,16 +40,20 @@ def locks(
     map_index: Annotated[int, Query(ge=-1, lt=2**31)] = -1,
 ) -> Response:
     """Everything, or what concerns the locks of one task instance."""
-    access = Access(user)
     task = None
     if dag_id or run_id or task_id:
         if not (dag_id and run_id and task_id):
             raise HTTPException(422, "To narrow to a task instance, give all of dag_id, run_id and task_id.")
-        if not access.may_read_dag(dag_id):
-            raise HTTPException(403, f"You may not read the DAG {dag_id!r}.")
         task = {"dag_id": dag_id, "run_id": run_id, "task_id": task_id, "map_index": map_index}
-    overview = access.restrict(gather(connections.configured(), task=task))
-    return Response(_OVERVIEW.dump_json(overview), media_type="application/json", headers=_HEADERS)
+    body = await asyncio.wrap_future(_THREADS.submit(copy_context().run, _overview_for, user, task))
+    return Response(body, media_type="application/json", headers=_HEADERS)
+
+
+def _overview_for(user: Any, task: dict[str, Any] | None) -> bytes:
+    access = Access(user)
+    if task and not access.may_read_dag(task["dag_id"]):
+        raise HTTPException(403, f"You may not read the DAG {task['dag_id']!r}.")
+    return _OVERVIEW.dump_json(access.restrict(gather(connections.configured(), task=task)))
 
 
 @app.get("/")

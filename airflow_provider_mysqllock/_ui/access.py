@@ -8,8 +8,8 @@ from airflow.api_fastapi.app import get_auth_manager
 from airflow.api_fastapi.auth.managers.models.resource_details import ConnectionDetails, DagAccessEntity, DagDetails
 from airflow.models.connection import Connection
 from airflow.models.dag import DagModel
-from airflow.sdk import conf
 
+from airflow_provider_mysqllock._airflow.metadata import team_of
 from airflow_provider_mysqllock._overview.model import Lock, Overview, Party, Server
 
 
@@ -18,20 +18,18 @@ class Access:
 
     def __init__(self, user: Any) -> None:
         self._user = user
-        self._teams = conf.getboolean("core", "multi_team", fallback=False)
         self.may_read_dag = cache(self._may_read_dag)
         self.may_read_connection = cache(self._may_read_connection)
 
     def _may_read_dag(self, dag_id: str) -> bool:
         """As Airflow decides for the DAG's task instances."""
-        details = DagDetails(id=dag_id, team_name=DagModel.get_team_name(dag_id) if self._teams else None)
+        details = DagDetails(id=dag_id, team_name=team_of(DagModel, dag_id))
         return get_auth_manager().is_authorized_dag(
             method="GET", access_entity=DagAccessEntity.TASK_INSTANCE, details=details, user=self._user
         )
 
     def _may_read_connection(self, conn_id: str) -> bool:
-        team = Connection.get_team_name(conn_id) if self._teams else None
-        details = ConnectionDetails(conn_id=conn_id, team_name=team)
+        details = ConnectionDetails(conn_id=conn_id, team_name=team_of(Connection, conn_id))
         return get_auth_manager().is_authorized_connection(method="GET", details=details, user=self._user)
 
     def restrict(self, overview: Overview) -> Overview:

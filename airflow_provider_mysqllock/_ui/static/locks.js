@@ -107,6 +107,7 @@ const notice = (tone, ...text) => el("p", { className: `notice ${tone}` }, ...te
 function noLocks(filter) {
   if (filter) return empty("No lock matches the filter");
   if (data.servers.some((server) => server.error)) return empty("No lock is held on the servers that answered");
+  if (data.unlisted.length) return empty("No lock is held on the connections that this page looks at");
   if (data.focus.length) return empty("No one holds this task's lock now");
   return empty(
     "No lock is held",
