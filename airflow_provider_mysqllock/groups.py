@@ -7,8 +7,8 @@ from typing import Any
 from airflow.sdk import TaskGroup
 
 from airflow_provider_mysqllock._airflow import groups as airflow
-from airflow_provider_mysqllock._arguments import OPTIONS, check_arguments
-from airflow_provider_mysqllock._core.options import DEFAULT_CONN_ID, LockOptions, Seconds, parse_timeout
+from airflow_provider_mysqllock._arguments import OPTIONS, check_arguments, with_defaults
+from airflow_provider_mysqllock._core.options import LockOptions, Seconds, parse_timeout
 from airflow_provider_mysqllock._groups import wiring
 from airflow_provider_mysqllock._groups.layout import Layout
 from airflow_provider_mysqllock._groups.tasks import JoinGroup, MySqlLockGateOperator, MySqlLockHoldOperator
@@ -39,9 +39,7 @@ class MySqlLockTaskGroup(TaskGroup):
             raise ValueError("A MySqlLockTaskGroup needs a group_id.")
         given = {key: kwargs.pop(key) for key in OPTIONS & kwargs.keys()}
         super().__init__(group_id=group_id, **kwargs)
-        defaults = {**self.dag.default_args, **self.default_args}
-        inherited = {key: defaults[key] for key in OPTIONS & defaults.keys()}
-        arguments = {"mysql_conn_id": DEFAULT_CONN_ID, **inherited, **given, "lock_name": lock_name}
+        arguments = with_defaults({**given, "lock_name": lock_name}, self.dag, self)
         options = check_arguments(arguments)
         if (idle := parse_timeout("max_idle", max_idle)) < _SHORTEST_IDLE:
             raise ValueError(
@@ -67,36 +65,40 @@ class MySqlLockTaskGroup(TaskGroup):
             group = group.parent_group
 
 
-def _complete(group: TaskGroup, lock: dict[str, Any], options: LockOptions, max_idle: float, holders: int) -> None:
-    """Add the hold task and the gate, and guard the members.
-
-    :param holders: how many hold tasks run while a member does, those of enclosing groups included.
-    """
-    members: list[Any] = list(group)
-    if not members or any(isinstance(child, MySqlLockHoldOperator) for child in group.children.values()):
+def _complete(group: TaskGroup, lock: dict[str, Any], options: LockOptions, max_idle: float, depth: int) -> None:
+    """Add the hold task and the gate, and guard the members."""
+    members: wiring.Tasks = {member.task_id: member for member in group}
+    if not members or any(type(child) is MySqlLockHoldOperator for child in group.children.values()):
         return
-    if group.dag.max_active_tasks <= holders:
+    if group.dag.max_active_tasks <= depth:
         raise ValueError(
-            f"Group {group.group_id!r} needs max_active_tasks of at least {holders + 1}, not "
+            f"Group {group.group_id!r} needs max_active_tasks of at least {depth + 1}, not "
             f"{group.dag.max_active_tasks}: the task that holds a group's lock counts as one."
         )
     sources = wiring.sources(lock)
     outside = wiring.outside_upstream(group, members, sources)
+    # The scheduler ends an empty task by itself, and the gate of an inner group does no work.
+    guarded = [
+        member
+        for member in members.values()
+        if not (member.inherits_from_empty_operator or type(member) is MySqlLockGateOperator)
+    ]
     hold = MySqlLockHoldOperator(**wiring.helper_arguments(group, "lock_hold"), **lock)
     gate = MySqlLockGateOperator(**wiring.helper_arguments(group, "lock_gate"), **wiring.GATE_RETRIES)
     hold.layout = gate.layout = layout = Layout(
         group_id=str(group.group_id),
         hold_id=hold.task_id,
         gate_id=gate.task_id,
-        member_ids=tuple(member.task_id for member in members),
-        outside_ids=tuple(task.task_id for task in outside),
+        member_ids=tuple(members),
+        working_ids=tuple(member.task_id for member in guarded if type(member) is not MySqlLockHoldOperator),
+        outside_ids=tuple(outside),
         source_ids=tuple(sorted(sources)),
+        depth=depth,
         options=options,
         max_idle=max_idle,
     )
     wiring.connect(group, members, outside, hold, gate)
-    for member in members:
-        # The scheduler ends an empty task by itself, and the gate of an inner group does no work.
-        if not (member.inherits_from_empty_operator or isinstance(member, MySqlLockGateOperator)):
-            airflow.start_on_worker(member)
-            guard_task(member, JoinGroup(layout), must_stay=False)
+    guard = JoinGroup(layout)
+    for member in guarded:
+        airflow.start_on_worker(member)
+        guard_task(member, guard, must_stay=False)

@@ -75,6 +75,43 @@ def test_gate_is_left_out_of_a_trigger_rule_that_it_would_sway(rule):
     assert edges(dag)["g.lock_gate"] == set()
 
 
+@pytest.mark.parametrize(
+    ("relay_rule", "after_rule", "expected"),
+    [
+        ("all_success", "all_success", "none_failed"),
+        ("all_success", "all_done", "all_done"),
+        ("all_done", "all_success", "all_done"),
+    ],
+    ids=["fails_the_run", "handled_after", "handled_before"],
+)
+def test_outside_failure_stops_the_holder_only_if_it_stops_every_member_and_the_run(relay_rule, after_rule, expected):
+    with DAG("d") as dag:
+        with group() as g:
+            b = step("a") >> step("b")
+        first = step("first")
+        first >> step("relay", trigger_rule=relay_rule) >> g >> step("after", trigger_rule=after_rule)
+        first >> b
+    dag.validate()
+    assert dag.get_task("g.lock_hold").trigger_rule == dag.get_task("g.lock_gate").trigger_rule == expected
+
+
+def test_task_before_a_locked_teardown_still_decides_the_run():
+    with DAG("d") as dag:
+        with group() as g:
+            step("drop").as_teardown()
+        step("work") >> g
+    assert edges(dag)["work"] == {"g.drop"}
+
+
+def test_short_circuit_before_every_member_skips_the_holder_too():
+    with DAG("d") as dag:
+        with group() as g:
+            step("a") >> step("b")
+        task.short_circuit(lambda: True, task_id="check")() >> g
+    dag.validate()
+    assert "g.lock_hold" in dag.get_task("check").get_flat_relative_ids(upstream=False)
+
+
 def test_setup_before_the_group_and_fail_fast_are_accepted():
     with DAG("d", fail_fast=True) as dag:
         with group() as g:
@@ -92,6 +129,18 @@ def test_default_args_give_the_lock_options_but_do_not_limit_the_holder():
     hold = dag.get_task("t.g.lock_hold")
     assert (hold.mysql_conn_id, hold.layout.options.timeout, hold.retries, hold.queue) == ("billing", 7, 2, "db")
     assert (hold.pool, hold.execution_timeout, hold.max_active_tis_per_dag) == ("default_pool", None, None)
+
+
+@pytest.mark.needs_airflow34
+def test_retry_policy_in_default_args_does_not_reach_the_holder():
+    from airflow.sdk.definitions.retry_policy import ExceptionRetryPolicy
+
+    policy = ExceptionRetryPolicy(rules=[])
+    with DAG("d", default_args={"retry_policy": policy}) as dag, group():
+        step("a")
+    dag.validate()
+    assert dag.get_task("g.a").retry_policy is not None
+    assert dag.get_task("g.lock_hold").retry_policy is None
 
 
 @pytest.mark.parametrize(("limit", "inner_name"), [(1, "orders"), (2, "other")])

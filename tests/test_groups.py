@@ -9,10 +9,11 @@ import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from datetime import datetime
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
+from airflow_provider_mysqllock._core.names import MEMBER_MARKERS, parse_name
 from devstack.runs import checked
 from devstack.wait import until
 
@@ -63,6 +64,10 @@ class Case:
             cursor.execute("SELECT GET_LOCK(%s, %s)", [self.lock, timeout])
             assert cursor.fetchone() == (1,)
             yield
+
+    def clear(self, run, *task_ids):
+        body = {"dag_run_id": run.run_id, "task_ids": task_ids, "only_failed": False, "dry_run": False}
+        checked(self.airflow.api.post(f"/api/v2/dags/{run.dag_id}/clearTaskInstances", json=body))
 
     def ends(self, run, state, **members):
         assert run.wait(PATIENCE) == state, run.describe()
@@ -292,6 +297,81 @@ def test_branch_before_the_group_picks_members_as_usual(case):
 
 @pytest.mark.slow
 @side_by_side
+def test_short_circuit_before_one_member_leaves_the_others_to_run(case):
+    run = case.start("group_short_circuit", block=["outside"])
+    case.reach(run, "outside")
+    case.go("outside")
+    case.ends(run, "success", a="success", b="skipped")
+    assert case.reach(run, "a")["holder"] is not None
+    assert moment(run, "check", "end_date") < case.reach(run, "a")["at"]
+
+
+@pytest.mark.slow
+@side_by_side
+def test_outside_failure_that_a_later_task_handles_does_not_fail_the_run(case):
+    case.ends(case.start("group_handled", fail=["outside"]), "success", a="upstream_failed", handler="success")
+
+
+@pytest.mark.slow
+@side_by_side
+def test_run_that_depends_on_the_past_leaves_the_lock_to_the_earlier_run(case):
+    def start(days_ago, **conf):
+        date = (datetime.now(UTC) - timedelta(days=days_ago)).isoformat()
+        case.runs.append(case.airflow.trigger("group_past", case.conf | conf, logical_date=date))
+        return case.runs[-1]
+
+    earlier, later = start(2, block=["outside"]), start(1)
+    case.reach(earlier, "outside")
+    wait_task(later, "outside")
+    case.go("outside")
+    for run in (earlier, later):
+        case.ends(run, "success", a="success")
+    assert moment(earlier, HOLD, "end_date") < moment(later, HOLD, "start_date")
+
+
+@pytest.mark.slow
+@side_by_side
+def test_as_many_groups_as_max_active_tasks_take_turns(case):
+    run = case.start("group_siblings")
+    case.ends(run, "success")
+    assert set(run.states().values()) == {"success"}
+
+
+@pytest.mark.slow
+@side_by_side
+def test_member_waits_while_all_markers_are_in_use(case):
+    run = case.start("group_skips", block=["a"])
+    case.reach(run, "a")
+    with case.server.connect() as connection, connection.cursor() as cursor:
+        # One statement, which queues for the marker of `a`, so that `b` cannot get in first.
+        markers = parse_name(case.lock).member_markers_sql[::-1]
+        case.go("a")
+        cursor.execute("SELECT " + "+".join(f"GET_LOCK({marker},{PATIENCE})" for marker in markers))
+        assert cursor.fetchone() == (MEMBER_MARKERS,)
+        run.until(lambda: "; waiting" in run.log("g.b"), PATIENCE)
+        assert case.diary(step="b") == []
+    case.ends(run, "success", b="success")
+    case.one_hold(run)
+
+
+@pytest.mark.slow
+@side_by_side
+def test_a_mapped_task_can_name_the_locks(case):
+    run = case.start("group_named_by_mapped_task")
+    case.ends(run, "success", a="success")
+    case.one_hold(run)
+
+
+@pytest.mark.slow
+@side_by_side
+def test_tasks_test_runs_one_member_under_the_lock(case):
+    case.airflow.pause("group_task_tested")  # Or the stack's schedulers would take part in the run.
+    result = case.airflow.cli("tasks", "test", "group_task_tested", "g.a", "-t", json.dumps({"lock": case.lock}))
+    assert "In use: 1" in result.stdout, result.stdout[-5000:] + result.stderr[-5000:]
+
+
+@pytest.mark.slow
+@side_by_side
 def test_a_task_can_name_the_lock(case):
     run = case.start("group_named_by_task")
     case.ends(run, "success", a="success")
@@ -412,9 +492,42 @@ def test_member_cleared_after_the_holder_died_runs_under_the_lock(case):
     case.server.sql(f"KILL {case.reach(run, 'a')['holder']}")
     case.ends(run, "failed", a="failed")
     case.go("a")
+    run.clear("g.a")
+    assert case.reach(run, "a", times=2)["holder"] is not None
+    case.ends(run, "failed", lock_hold="failed", a="success")
+
+
+@pytest.mark.slow
+@side_by_side
+def test_members_cleared_without_the_hold_task_are_refused_until_it_is_cleared_too(case):
+    run = case.start("group_skips", fail=["a"])
+    case.ends(run, "failed", lock_hold="success", a="failed")
+    (case.airflow.scratch / case.lock).unlink()
     run.clear("g.a", downstream=True)
-    assert case.reach(run, "b")["holder"] is not None
-    case.ends(run, "failed", lock_hold="failed", a="success", b="success")
+    case.ends(run, "failed", a="failed", b="upstream_failed")
+    assert "Clear them again and then 'g.lock_hold'" in run.log("g.a")
+    assert case.diary() == []
+    run.clear("g.a", downstream=True)
+    wait_task(run, "g.a", "up_for_reschedule")
+    run.clear(HOLD)
+    case.ends(run, "success", a="success", b="success")
+    case.one_hold(run)
+
+
+@pytest.mark.slow
+@side_by_side
+def test_cleared_holder_whose_worker_dies_does_not_go_on_in_a_retry(case):
+    case.go("a")
+    run = case.start("group_retries", block=["a"])
+    case.ends(run, "success")
+    (case.airflow.scratch / f"{case.lock}.a").unlink()
+    case.clear(run, HOLD, "g.a", "g.b")
+    case.reach(run, "a", times=2)
+    os.kill(run.task(HOLD)["pid"], signal.SIGKILL)
+    case.reach(run, "a", "interrupted")
+    case.go("a")
+    case.ends(run, "failed", lock_hold="failed")
+    assert len(case.diary(step="b", event="start")) == 1
 
 
 @pytest.mark.slow
@@ -436,8 +549,7 @@ def test_members_cleared_with_the_hold_task_share_one_hold(stack, mysql, helpers
     run = case.start("group_skips")
     case.ends(run, "success")
     (stack.scratch / case.lock).unlink()
-    body = {"dag_run_id": run.run_id, "task_ids": [*helpers, "g.a", "g.b"], "only_failed": False, "dry_run": False}
-    checked(stack.api.post(f"/api/v2/dags/{run.dag_id}/clearTaskInstances", json=body))
+    case.clear(run, *helpers, "g.a", "g.b")
     case.reach(run, "b", "end")
     case.ends(run, "success", a="success", b="success")
     case.one_hold(run)

@@ -1,5 +1,6 @@
 """What task groups need of Airflow beyond its public interface."""
 
+import os
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from pkgutil import resolve_name
@@ -7,6 +8,7 @@ from typing import Any
 
 from airflow.sdk import DAG, Context, TaskGroup
 
+from airflow_provider_mysqllock._airflow import in_task_process
 from airflow_provider_mysqllock._airflow.records import resumed_at
 
 TRIGGER_TIMED_OUT = "Trigger timeout"
@@ -36,11 +38,24 @@ def is_branching(task: Any) -> bool:
     return bool(task.inherits_from_skipmixin)
 
 
+def skips_all_downstream(task: Any) -> bool:
+    """Whether the task is a short circuit that heeds no trigger rule."""
+    return getattr(task, "ignore_downstream_trigger_rules", False) is True
+
+
+def decides_the_run(task: Any) -> bool:
+    """Whether the scheduler takes the task for a leaf, whose failure fails the run."""
+
+    def counts(other: Any) -> bool:
+        return not other.is_teardown or bool(other.on_failure_fail_dagrun)
+
+    return counts(task) and not any(map(counts, task.downstream_list))
+
+
 def start_on_worker(task: Any) -> None:
     """A task that starts in the triggerer would begin its work before any guard had run."""
-    for holder in (getattr(task, "partial_kwargs", {}), getattr(task, "__dict__", {})):
-        if holder.get("start_from_trigger"):
-            holder["start_from_trigger"] = False
+    if (shared := getattr(task, "partial_kwargs", {})).get("start_from_trigger"):
+        shared["start_from_trigger"] = False
     if task.start_from_trigger:
         object.__setattr__(task, "start_from_trigger", False)
 
@@ -71,6 +86,17 @@ def was_cleared(context: Context) -> bool:
     """Whether this task was ever cleared after it had run. Clearing gives it a new allowance of tries."""
     ti: Any = context["ti"]
     return bool(ti.max_tries > (ti.task.retries or 0))
+
+
+def is_retry(context: Context) -> bool:
+    """Whether this try follows a failure, and is not the task's first or its first since it was cleared."""
+    ti: Any = context["ti"]
+    return bool(ti.try_number > ti.max_tries - (ti.task.retries or 0) + 1)
+
+
+def is_tested_alone() -> bool:
+    """Whether this is ``airflow tasks test``, which runs one task and none of the others."""
+    return os.environ.get("AIRFLOW_TEST_MODE") == "True" and not in_task_process()
 
 
 def is_resuming(context: Context) -> bool:

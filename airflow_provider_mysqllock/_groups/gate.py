@@ -1,6 +1,7 @@
 """The gate: it ends when the hold task has the lock, or passes on why it has not."""
 
 import asyncio
+import random
 import time
 from collections.abc import AsyncIterator
 from datetime import UTC, datetime, timedelta
@@ -18,7 +19,7 @@ from asgiref.sync import sync_to_async
 
 from airflow_provider_mysqllock import _airflow
 from airflow_provider_mysqllock._airflow import groups as airflow
-from airflow_provider_mysqllock._groups.layout import FAILED, FINISHED, HELD, GroupRun
+from airflow_provider_mysqllock._groups.layout import FAILED, FINISHED, HELD, WAITING, GroupRun
 from airflow_provider_mysqllock._guard import is_deferrable
 from airflow_provider_mysqllock.hooks import MySqlLockHook
 
@@ -33,7 +34,7 @@ def run_gate(task: Any, context: Context) -> None:
     resuming = airflow.is_resuming(context)
     if not resuming:
         run.note_opening()
-    patient = in_worker and not resuming and not context.get("task_reschedule_count")
+    patient = in_worker and not resuming and not run.visits
     leave_at = time.monotonic() + _PATIENCE * patient
     while True:
         state = run.states(layout.hold_id).get(layout.hold_id)
@@ -42,7 +43,7 @@ def run_gate(task: Any, context: Context) -> None:
         held = run.from_hold(HELD) if state == "running" else None
         if held and _still_holds(held):
             return None
-        if state in ("deferred", "up_for_retry") or time.monotonic() >= leave_at:
+        if state in ("deferred", *WAITING) or time.monotonic() >= leave_at:
             break
         time.sleep(0.5)
     if is_deferrable(layout.options) and in_worker:
@@ -84,11 +85,13 @@ def skipped(run: GroupRun) -> AirflowSkipException:
     )
 
 
-def come_back_later(run: GroupRun) -> NoReturn:
-    """Give up the slot, for longer each time. The lock may lie idle meanwhile, so never for long."""
-    visits = run.context.get("task_reschedule_count") or 0
+def come_back_later(run: GroupRun, *, spread: float = 0) -> NoReturn:
+    """Give up the slot, for longer each time. The lock may lie idle meanwhile, so never for long.
+
+    :param spread: up to this many seconds more, so that tasks which leave together come back apart.
+    """
     # The scheduler fails a task that is due again before the executor has reported its exit.
-    pause = min(10 + visits, 30)
+    pause = min(10 + run.visits, 30) + random.uniform(0, spread)
     raise AirflowRescheduleException(datetime.now(UTC) + timedelta(seconds=pause))
 
 

@@ -17,7 +17,19 @@ from airflow_provider_mysqllock import _airflow
 from airflow_provider_mysqllock._airflow import groups as airflow
 from airflow_provider_mysqllock._core.interrupts import interruptible, shielded
 from airflow_provider_mysqllock._core.names import LockName, parse_names
-from airflow_provider_mysqllock._groups.layout import ASKED, FAILED, HELD, Count, GroupRun, new_token
+from airflow_provider_mysqllock._groups.gate import come_back_later
+from airflow_provider_mysqllock._groups.layout import (
+    ASKED,
+    FAILED,
+    HELD,
+    UNFINISHED,
+    WAITING,
+    WORKING,
+    Count,
+    GroupRun,
+    new_token,
+)
+from airflow_provider_mysqllock._groups.tasks import MySqlLockHoldOperator
 from airflow_provider_mysqllock._guard import run_locked
 from airflow_provider_mysqllock.errors import LockError, LockLostError
 from airflow_provider_mysqllock.hooks import MySqlLockHook, get_current_lock
@@ -25,9 +37,6 @@ from airflow_provider_mysqllock.hooks import MySqlLockHook, get_current_lock
 log = logging.getLogger(__name__)
 
 _POLL = 1.0
-_WORKING = ("running", "restarting", "deferred", "awaiting_input")
-_WAITING = ("up_for_retry", "up_for_reschedule")
-_UNFINISHED = (None, "scheduled", "queued", *_WORKING, *_WAITING)
 _NEED_ONE_SUCCESS = ("one_success", "none_failed_min_one_success", "all_done_min_one_success")
 
 
@@ -35,18 +44,25 @@ def run_hold(task: Any, context: Context) -> None:
     run = GroupRun(task.layout, context)
     layout = run.layout
     if not airflow.is_resuming(context):
-        names = sorted(task.lock_name, key=str) if isinstance(task.lock_name, set | frozenset) else task.lock_name
-        context["ti"].xcom_push(ASKED, {"names": names, "conn_id": task.mysql_conn_id})
-    if context["ti"].try_number > 1 and _had_begun(run):
+        with suppress(ValueError):  # A bad name matters only if the lock is needed, and run_locked reports it.
+            names = [name.text for name in parse_names(task.lock_name)]
+            context["ti"].xcom_push(ASKED, {"names": names, "conn_id": task.mysql_conn_id})
+    if airflow.is_retry(context) and _had_begun(run):
         raise AirflowFailException(
-            f"Group {layout.group_id!r} lost its lock part of the way through, and others may have had it since. "
-            "Clear the whole group to run it again."
+            f"Group {layout.group_id!r} may have lost its lock part of the way through, so this task does not try "
+            "again. Clear the whole group to run it again."
         )
+    if run.count(layout.outside_ids, UNFINISHED):  # Not every one has an edge to this task.
+        log.info("Waiting for the tasks before group %r to end.", layout.group_id)
+        come_back_later(run)
     if not _has_work(run):
         log.info("No task of group %r is left to run, so its lock is not taken.", layout.group_id)
         return
     if "skipped" in run.states(*layout.source_ids).values():
         raise AirflowSkipException("The task that gives the group its lock name or connection was skipped.")
+    if _crowds_the_run(run):
+        log.info("Other groups' holders have half of the run's max_active_tasks; waiting for one to end.")
+        come_back_later(run, spread=20)
     in_worker = _airflow.in_task_process()
     work = (lambda: _hold(run)) if in_worker else (lambda: get_current_lock().names)
     try:
@@ -58,19 +74,28 @@ def run_hold(task: Any, context: Context) -> None:
 
 
 def _had_begun(run: GroupRun) -> bool:
-    """Whether the group worked under an earlier try of the hold task, and nobody has asked for it to go on."""
+    """Whether the group may have worked under the try of the hold task that failed."""
     if "success" in run.states(run.layout.gate_id).values():
-        return not run.was_cleared()
+        return True
     # Some members do not come after the gate.
+    begun = ("success", "deferred", "up_for_retry")
+    return not airflow.was_cleared(run.context) and run.count(run.layout.working_ids, begun) > 0
+
+
+def _crowds_the_run(run: GroupRun) -> bool:
+    """Whether too many hold tasks run. With all of the run's slots, they would wait for members that cannot start."""
     dag = run.context["dag"]
-    working = [key for key in run.layout.member_ids if not dag.get_task(key).inherits_from_empty_operator]
-    return not airflow.was_cleared(run.context) and run.count(working, ("success", "deferred", "up_for_retry")) > 0
+    depths = {task.task_id: task.layout.depth for task in dag.tasks if isinstance(task, MySqlLockHoldOperator)}
+    deepest = max(depths.values())
+    # Outer groups leave room for inner ones, without which they cannot end.
+    room = max(dag.max_active_tasks // 2, deepest) - (deepest - run.layout.depth)
+    return len(depths) > room and run.count(list(depths), ("running",)) > room
 
 
 def _has_work(run: GroupRun) -> bool:
     """False if no member will run. The scheduler takes a while to pass a skip or a failure down a chain."""
     layout = run.layout
-    if not run.count(layout.member_ids, _UNFINISHED):
+    if not run.count(layout.member_ids, UNFINISHED):
         return False
     if not layout.outside_ids:
         return True
@@ -141,15 +166,11 @@ def _watch(run: GroupRun, ask: Count, interval: float) -> None:
     busy_at, left = time.monotonic(), -1
     while True:
         try:
-            before, left = left, count(_UNFINISHED)
+            before, left = left, count(UNFINISHED)
             if not left:
                 return
             # A short task can start and end between two looks. In a paused DAG, no retry ever comes.
-            if (
-                left != before
-                or count(_WORKING, layout.gate_id)
-                or (count(_WAITING, layout.gate_id) and not is_paused())
-            ):
+            if left != before or count(WORKING, layout.gate_id) or (count(WAITING, layout.gate_id) and not is_paused()):
                 busy_at = time.monotonic()
         except Exception as error:  # The members may well be working: this is no reason to stop them.
             log.warning("Could not read the states of the group's tasks: %s", error)

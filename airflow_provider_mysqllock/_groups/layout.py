@@ -14,6 +14,9 @@ from airflow_provider_mysqllock._core.options import LockOptions
 
 FAILED = ("failed", "upstream_failed")
 FINISHED = ("success", "skipped", "removed", *FAILED)
+WORKING = ("running", "restarting", "deferred", "awaiting_input")
+WAITING = ("up_for_retry", "up_for_reschedule")
+UNFINISHED = (None, "scheduled", "queued", *WORKING, *WAITING)
 
 ASKED = "mysqllock_asked"
 """The hold task's XCom: the rendered ``names`` and ``conn_id``."""
@@ -38,10 +41,14 @@ class Layout:
     hold_id: str
     gate_id: str
     member_ids: tuple[str, ...]
+    working_ids: tuple[str, ...]
+    """Those of them that do work: no empty task, and none that an inner group added."""
     outside_ids: tuple[str, ...]
     """Tasks outside the group that end before the lock is asked for."""
     source_ids: tuple[str, ...]
     """Those of them that give the lock's name or connection."""
+    depth: int
+    """How many hold tasks run while a member does, those of enclosing groups included."""
     options: LockOptions
     max_idle: float
 
@@ -53,6 +60,8 @@ class GroupRun:
         self.layout = layout
         self.context = context
         self.dag_id, self.run_id = context["ti"].dag_id, context["ti"].run_id
+        self.visits = context.get("task_reschedule_count") or 0
+        """How often the running try has been rescheduled."""
 
     def states(self, *task_ids: str) -> dict[str, str | None]:
         return {

@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -14,7 +14,7 @@ from airflow_provider_mysqllock._airflow import groups as airflow
 from airflow_provider_mysqllock._core.names import LockName, parse_name, parse_names
 from airflow_provider_mysqllock._core.session import HolderGoneError
 from airflow_provider_mysqllock._groups.gate import come_back_later, no_lock, skipped
-from airflow_provider_mysqllock._groups.layout import ASKED, FINISHED, HELD, GroupRun, Layout, new_token
+from airflow_provider_mysqllock._groups.layout import ASKED, FINISHED, HELD, UNFINISHED, GroupRun, Layout, new_token
 from airflow_provider_mysqllock._groups.stay import stay_on_worker
 from airflow_provider_mysqllock._groups.tasks import MySqlLockHoldOperator
 from airflow_provider_mysqllock._guard import run_locked
@@ -22,6 +22,9 @@ from airflow_provider_mysqllock._membership import covered
 from airflow_provider_mysqllock.hooks import configured_lease, get_current_lock
 
 log = logging.getLogger(__name__)
+
+_VISITS_BEFORE_REFUSING = 5
+"""About a minute, in which someone who clears one task at a time gets to the hold task."""
 
 
 class _NotHeldError(Exception):
@@ -38,6 +41,10 @@ def run_member(layout: Layout, task: BaseOperator, context: Context, work: Calla
             return _join(run, task, work)
         except _NotHeldError:
             states = states or run.states(layout.hold_id, layout.gate_id)
+    if airflow.is_tested_alone():
+        holder: Any = context["dag"].get_task(layout.hold_id)
+        asked = holder.render_template({"names": holder.lock_name, "conn_id": holder.mysql_conn_id}, context)
+        return _run_alone(run, task, work, asked)
     assert states is not None
     hold = states.get(layout.hold_id)
     resuming = airflow.is_resuming(context)
@@ -47,8 +54,11 @@ def run_member(layout: Layout, task: BaseOperator, context: Context, work: Calla
     opened = states.get(layout.gate_id) == "success"
     cleans_up = task.is_teardown and opened and hold != "skipped"  # Airflow runs it even in a run marked failed.
     if hold == "success" or (hold in FINISHED and (cleared or cleans_up)):
-        # An inner group's members will each need this lock, so its hold task must not keep it from them.
-        return work() if isinstance(task, MySqlLockHoldOperator) else _run_alone(run, task, work)
+        if isinstance(task, MySqlLockHoldOperator):  # It must not keep this lock from its own members.
+            return work()
+        if not cleans_up:
+            _refuse_unless_last(run, task)
+        return _run_alone(run, task, work, run.from_hold(ASKED))
     if hold == "skipped":
         raise skipped(run)
     if hold in FINISHED or (opened and not (cleared or cleans_up)):
@@ -89,12 +99,26 @@ def _join(run: GroupRun, task: BaseOperator, work: Callable[[], Any]) -> Any:
         raise _NotHeldError from None
 
 
-def _run_alone(run: GroupRun, task: BaseOperator, work: Callable[[], Any]) -> Any:
+def _refuse_unless_last(run: GroupRun, task: BaseOperator) -> None:
+    """A lock of the task's own would be free again before the next member had it."""
     layout = run.layout
-    asked = run.from_hold(ASKED)
-    if not (asked and asked["names"]):
+    if not run.count([task_id for task_id in layout.working_ids if task_id != task.task_id], UNFINISHED):
+        return
+    problem = (
+        f"Several tasks of group {layout.group_id!r} are to run, but {layout.hold_id!r} has ended, so others could "
+        "take the lock between them."
+    )
+    if run.visits < _VISITS_BEFORE_REFUSING:
+        log.warning("%s Clear %r too, or this task will fail.", problem, layout.hold_id)
+        come_back_later(run)
+    raise AirflowFailException(f"{problem} Clear them again and then {layout.hold_id!r}, or clear the whole group.")
+
+
+def _run_alone(run: GroupRun, task: BaseOperator, work: Callable[[], Any], asked: Mapping[str, Any] | None) -> Any:
+    layout = run.layout
+    if not asked:
         raise AirflowFailException(f"The group's lock name is not known. Clear {layout.hold_id!r} with this task.")
-    log.info("Group %r has ended, so this task takes the lock by itself.", layout.group_id)
+    log.info("Group %r does not hold its lock, so this task takes it by itself.", layout.group_id)
 
     def work_alone() -> Any:
         lock, token = get_current_lock(), new_token()

@@ -1,6 +1,6 @@
 """Fit the hold task and the gate into a finished DAG, so that every other task triggers as it would without them."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from datetime import timedelta
 from typing import Any
 
@@ -8,6 +8,9 @@ from airflow.providers.standard.operators.empty import EmptyOperator
 from airflow.sdk import TaskGroup, TriggerRule, XComArg
 
 from airflow_provider_mysqllock._airflow import groups as airflow
+
+Tasks = dict[str, Any]
+"""By task id."""
 
 # Rules that one more successful upstream task leaves as they were.
 _UNMOVED_BY_SUCCESS = ("all_success", "all_done", "none_failed", "none_skipped", "all_done_setup_success")
@@ -29,6 +32,7 @@ _HELPER_ARGS: dict[str, Any] = {
     "post_execute": None,
     "on_execute_callback": None,
     "on_success_callback": None,
+    "default_args": {"retry_policy": None},  # Airflow 3.2 has no such argument.
 }
 """Overrides for the ``default_args`` that are meant for tasks which do work."""
 
@@ -43,58 +47,105 @@ def helper_arguments(group: TaskGroup, role: str) -> dict[str, Any]:
 
 def sources(lock: Mapping[str, Any]) -> set[str]:
     """The tasks whose results name the lock or its connection."""
-    values = [list(value) if isinstance(value, set | frozenset) else value for value in lock.values()]
-    return {task.task_id for task, _ in XComArg.iter_xcom_references(values)}
+    return {task.task_id for task, _ in XComArg.iter_xcom_references(list(lock.values()))}
 
 
-def outside_upstream(group: TaskGroup, members: list[Any], source_ids: set[str]) -> list[Any]:
+def outside_upstream(group: TaskGroup, members: Tasks, source_ids: set[str]) -> Tasks:
     """The tasks outside the group that a member or the lock's name needs."""
-    inside = {member.task_id for member in members}
-    needed = source_ids | (set().union(*(member.upstream_task_ids for member in members)) - inside)
-    tasks = [group.dag.get_task(task_id) for task_id in sorted(needed)]
-    for task in tasks:
-        if first := inside & {task.task_id, *task.get_flat_relative_ids(upstream=True)}:
-            raise ValueError(
-                f"Group {group.group_id!r} cannot take its lock before {task.task_id!r} is done, but that needs "
-                f"{min(first)!r}, which runs under the lock. Move one of the two into or out of the group."
-            )
-    return tasks
+    needed = source_ids | (set().union(*(member.upstream_task_ids for member in members.values())) - members.keys())
+    outside = {task_id: group.dag.get_task(task_id) for task_id in sorted(needed)}
+    if first := members.keys() & _ancestry(outside.values()).keys():
+        between = next(key for key, task in outside.items() if min(first) in _ancestry([task]))
+        raise ValueError(
+            f"Group {group.group_id!r} cannot take its lock before {between!r} is done, but that needs "
+            f"{min(first)!r}, which runs under the lock. Move one of the two into or out of the group."
+        )
+    return outside
 
 
-def connect(group: TaskGroup, members: list[Any], outside: list[Any], hold: Any, gate: Any) -> None:
+def connect(group: TaskGroup, members: Tasks, outside: Tasks, hold: Any, gate: Any) -> None:
     """Put the hold task and the gate after the outside tasks, and the first members after the gate.
 
     Neither helper comes after a member, and nothing comes after the hold task. So the members decide the run's
     state as before, and a failed hold fails it.
     """
-    inside = {member.task_id for member in members}
-    outside_ids = {task.task_id for task in outside}
-    roots = [member for member in members if not member.upstream_task_ids & inside]
-    after_all = {root.task_id for root in roots if outside_ids <= root.get_flat_relative_ids(upstream=True)}
-    branches = any(
-        airflow.is_branching(ancestor)
-        for task in outside
-        for ancestor in (task, *task.get_flat_relatives(upstream=True))
-    )
-
-    if len(after_all) == len(roots) and all(member.trigger_rule in _STOPPED_BY_FAILURE for member in members):
-        # The helpers share the members' fate, so that clearing the failed tasks brings them back too.
-        rule = TriggerRule.NONE_FAILED
-    else:
-        rule = TriggerRule.ALL_DONE
-    for helper in (hold, gate):
-        if outside:
-            helper.trigger_rule = rule
-    for number, task in enumerate(outside, 1):
-        before = task
-        # A branch skips each direct downstream task that it did not pick, and a setup allows them only one rule.
-        if task.is_setup or airflow.is_branching(task):
-            before = EmptyOperator(**helper_arguments(group, f"lock_after_{number}"))
-            before.set_upstream(task)
-        before.set_downstream([hold, gate])
-
+    roots = [member for member in members.values() if members.keys().isdisjoint(member.upstream_task_ids)]
+    before = _ancestry(outside.values()).values()
     # A member that is left out waits for the lock by itself. A branch follows all that comes after its pick, so
     # near one the gate must not give a member new ancestors.
-    for root in roots:
-        if root.trigger_rule in _UNMOVED_BY_SUCCESS and (root.task_id in after_all or not branches):
-            gate.set_downstream(root)
+    gated = [root for root in roots if root.trigger_rule in _UNMOVED_BY_SUCCESS]
+    if any(map(airflow.is_branching, before)):
+        gated = [root for root in gated if outside.keys() <= _ancestry([root]).keys()]
+    if outside:
+        # Helpers that share the members' fate come back with them when the failed tasks are cleared.
+        shared_fate = _any_failure_stops_all(outside, members, roots) and _fail_the_run(members)
+        hold.trigger_rule = gate.trigger_rule = TriggerRule.NONE_FAILED if shared_fate else TriggerRule.ALL_DONE
+        _follow_outside(group, outside, _partly_short_circuited(before, members), [hold, gate])
+    _follow_past(group, members, [hold, gate])
+    gate.set_downstream(gated)
+
+
+def _follow_outside(group: TaskGroup, outside: Tasks, unlinked: Collection[str], helpers: list[Any]) -> None:
+    """:param unlinked: tasks that get no edge. The hold task looks for itself whether they have ended."""
+    for number, task in enumerate(outside.values(), 1):
+        # As a leaf it fails the run, which it would no longer do with a helper after it.
+        if task.task_id in unlinked or airflow.decides_the_run(task):
+            continue
+        last = task
+        # A branch skips each direct downstream task that it did not pick, and a setup allows them only one rule.
+        if task.is_setup or airflow.is_branching(task):
+            last = EmptyOperator(**helper_arguments(group, f"lock_after_{number}"))
+            last.set_upstream(task)
+        last.set_downstream(helpers)
+
+
+def _follow_past(group: TaskGroup, members: Tasks, helpers: list[Any]) -> None:
+    """Keep a run from holding the lock while it waits for an earlier run that needs it."""
+    if waiting := [member for member in members.values() if member.depends_on_past]:
+        # It runs once the tasks directly after it have succeeded, or were skipped, in the run before.
+        arguments = helper_arguments(group, "lock_after_past")
+        arguments.update(wait_for_downstream=True, ignore_first_depends_on_past=True)
+        past = EmptyOperator(**arguments)
+        past.set_downstream([*helpers, *(member for member in waiting if member.trigger_rule in _UNMOVED_BY_SUCCESS)])
+
+
+def _partly_short_circuited(before: Iterable[Any], members: Tasks) -> set[str]:
+    """Short circuits that spare a member, and what comes after them: they would skip the helpers with the rest."""
+    reaches = (
+        {task.task_id, *task.get_flat_relative_ids(upstream=False)}
+        for task in before
+        if airflow.skips_all_downstream(task)
+    )
+    return set().union(*(reach for reach in reaches if not members.keys() <= reach))
+
+
+def _any_failure_stops_all(outside: Tasks, members: Tasks, roots: list[Any]) -> bool:
+    return all(map(_stops_on_failure, members.values())) and all(
+        outside.keys() <= _walk([root], lambda task: task.upstream_list if _stops_on_failure(task) else ()).keys()
+        for root in roots
+    )
+
+
+def _fail_the_run(members: Tasks) -> bool:
+    """Whether the run fails if every member does, as opposed to a later task handling that."""
+    stopped = _walk(members.values(), lambda task: filter(_stops_on_failure, task.downstream_list))
+    return any(map(airflow.decides_the_run, stopped.values()))
+
+
+def _stops_on_failure(task: Any) -> bool:
+    return task.trigger_rule in _STOPPED_BY_FAILURE
+
+
+def _ancestry(tasks: Iterable[Any]) -> Tasks:
+    return _walk(tasks, lambda task: task.upstream_list)
+
+
+def _walk(tasks: Iterable[Any], neighbours: Callable[[Any], Iterable[Any]]) -> Tasks:
+    """These tasks, and all that can be reached from them."""
+    found: Tasks = {}
+    stack = list(tasks)
+    while stack:
+        if (task := stack.pop()).task_id not in found:
+            found[task.task_id] = task
+            stack.extend(neighbours(task))
+    return found

@@ -187,8 +187,37 @@ with DAG("group_branch"):
     task.branch(lambda: conf()["pick"], task_id="pick")() >> [a, prepare]
     prepare >> b
 
+with DAG("group_short_circuit"):
+    with group():
+        b = step("b")
+        step("a") >> b
+    step("outside") >> task.short_circuit(lambda: False, task_id="check")() >> b
+
+with DAG("group_handled"):
+    with group() as g:
+        step("a")
+    step("outside") >> g >> EmptyOperator(task_id="handler", trigger_rule="all_done")
+
+with DAG("group_past", default_args={"depends_on_past": True}):
+    with group(lock_timeout=None, max_idle=60) as g:
+        step("a")
+    step("outside", depends_on_past=False) >> g
+
+with DAG("group_siblings", max_active_tasks=2):
+    for name in "ab":
+        with group(f"g_{name}", lock_name=f"{{{{ dag_run.conf.lock }}}}.{name}", max_idle=60):
+            step(name)
+
+with DAG("group_retries", default_args=RETRY), group():
+    step("a") >> step("b")
+
 with DAG("group_named_by_task"), group(lock_name=task(lambda: [conf()["lock"]], task_id="name")()):
     step("a")
+
+with DAG("group_named_by_mapped_task"):
+    names = task(lambda item: conf()["lock"] + item, task_id="name").expand(item=["", ".other"])
+    with group(lock_name=names):
+        step("a")
 
 with DAG("group_dies", default_args=RETRY), group():
     step("a", retries=0) >> step("later", trigger_rule="all_done")
@@ -218,3 +247,11 @@ with DAG("group_tested") as tested:
         step("a") >> Defer(task_id="defer") >> task(work, task_id="mapped").expand(item=[1, 2])
         step("eager", trigger_rule="always")
     g >> locked(step("after"), **LOCK)
+
+with DAG("group_task_tested"), group(lock_name="{{ params.lock }}"):
+
+    @task(task_id="a", params={"lock": "unset"})
+    def report(params):
+        print("In use:", MySqlLockHook("mysql").get_first("SELECT IS_USED_LOCK(%s) > 0", [params["lock"]])[0])
+
+    report() >> step("b")
