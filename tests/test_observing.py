@@ -57,7 +57,15 @@ def flaky(mariadb):
 
 
 @pytest.fixture(scope="module")
-def stack(mysql, mariadb, flaky, statsd):
+def no_log_server():
+    """A port of ours that refuses connections."""
+    with socket.socket() as reserved:
+        reserved.bind((HOST, 0))
+        yield reserved.getsockname()[1]
+
+
+@pytest.fixture(scope="module")
+def stack(mysql, mariadb, flaky, statsd, no_log_server):
     with AirflowStack(
         mysql,
         [ROOT / "tests" / "dags"],
@@ -73,6 +81,10 @@ def stack(mysql, mariadb, flaky, statsd):
         config={
             "mysqllock.conn_ids": " mysql, mariadb,flaky,",
             "core.auth_manager": "observed_auth.SecretsForAdmins",
+            "core.hostname_callable": "observed_host.loopback",
+            "logging.worker_log_server_port": no_log_server,
+            "logging.trigger_log_server_port": no_log_server,
+            "logging.triggerer_log_server_port": no_log_server,  # As Airflow 3.2 reads it.
             "metrics.statsd_on": True,
             "metrics.statsd_host": HOST,
             "metrics.statsd_port": statsd.port,
@@ -365,6 +377,13 @@ def test_an_edited_record_does_not_break_the_page(stack, scene):
     checked(stack.api.patch(path, json={"value": [{"state": "holding", "names": 3}]}))
     lock = lock_named(stack.api, LINK)
     assert (lock["holder"]["task"]["dag_id"], lock["waiters"]) == ("observed_holder", [])
+
+
+def test_marking_a_run_that_has_a_skip_keeps_the_note_that_comes_with_it(stack, scene):
+    run = scene.skippers["foreign"]
+    path = f"/api/v2/dags/{run.dag_id}/dagRuns/{run.run_id}"
+    checked(stack.api.patch(path, json={"state": "failed", "note": "Marked."}))
+    assert (run.state, run.note.split("\n\n")[0]) == ("failed", "Marked.")
 
 
 def test_the_page_follows_a_hand_off_and_a_skip_still_leads_to_its_holder(page, stack, scene):

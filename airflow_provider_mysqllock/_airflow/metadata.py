@@ -3,6 +3,7 @@
 No query's cost grows with Airflow's history. Each finds task instances through an index, and only then their XComs.
 """
 
+import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -20,7 +21,7 @@ from sqlalchemy import and_, insert, inspect, or_, select, update
 from sqlalchemy.orm import object_session
 
 from airflow_provider_mysqllock._core.inspection import TaskIdentity
-from airflow_provider_mysqllock._core.names import LockName, parse_name, parse_names
+from airflow_provider_mysqllock._core.names import LockName, parse_names
 from airflow_provider_mysqllock._core.record import XCOM_KEY, Record
 
 RECENT_TASKS = 10_000
@@ -186,7 +187,7 @@ def _is_sound(record: Record) -> bool:
     """Whether its times can be reckoned with, and the server will take its tag for a name."""
     holder = record.holder
     times = (record.since, holder and holder.held_seconds, holder and holder.idle_seconds)
-    tag_is_a_name = record.tag is None or parse_name(record.tag).server == record.tag
+    tag_is_a_name = record.tag is None or bool(re.fullmatch("[!-~]{1,64}", record.tag))
     return tag_is_a_name and all(0 <= (seconds or 0) < _END_OF_TIME for seconds in times)
 
 
