@@ -1,6 +1,5 @@
 """What task groups need of Airflow beyond its public interface."""
 
-import os
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from pkgutil import resolve_name
@@ -94,9 +93,9 @@ def is_retry(context: Context) -> bool:
     return bool(ti.try_number > ti.max_tries - (ti.task.retries or 0) + 1)
 
 
-def is_tested_alone() -> bool:
-    """Whether this is ``airflow tasks test``, which runs one task and none of the others."""
-    return os.environ.get("AIRFLOW_TEST_MODE") == "True" and not in_task_process()
+def is_tested_alone(context: Context) -> bool:
+    """Whether this is ``airflow tasks test``, in a run of its own, where no other task will start."""
+    return context["ti"].run_id.startswith("__airflow_temporary_run_") and not in_task_process()
 
 
 def is_resuming(context: Context) -> bool:

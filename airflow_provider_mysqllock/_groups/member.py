@@ -41,7 +41,7 @@ def run_member(layout: Layout, task: BaseOperator, context: Context, work: Calla
             return _join(run, task, work)
         except _NotHeldError:
             states = states or run.states(layout.hold_id, layout.gate_id)
-    if airflow.is_tested_alone():
+    if airflow.is_tested_alone(context):
         holder: Any = context["dag"].get_task(layout.hold_id)
         asked = holder.render_template({"names": holder.lock_name, "conn_id": holder.mysql_conn_id}, context)
         return _run_alone(run, task, work, asked)
