@@ -1,5 +1,6 @@
 """Names, and how they map to locks on the server."""
 
+import enum
 import re
 
 import pytest
@@ -88,6 +89,7 @@ def test_different_names_do_not(hook, conn_id, one, other):
         (list(range(1001)), "1 to 1000 names"),
         (["a", None], "must be text"),
         ("['a', 'b']", "list rendered as text"),
+        (enum.Enum("Locks", {"A": "billing"}, type=str).A, "Pass its .value"),
     ],
 )
 def test_a_bad_name_is_refused_with_its_cause(name, cause):

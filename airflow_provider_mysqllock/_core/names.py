@@ -9,6 +9,7 @@ import re
 import unicodedata
 from collections.abc import Collection
 from dataclasses import dataclass
+from enum import Enum
 from functools import cached_property, lru_cache
 
 MAX_NAME_LENGTH = 1000
@@ -81,6 +82,8 @@ def run_tag_prefix(run: str) -> str:
 def parse_name(value: object) -> LockName:
     if isinstance(value, bool) or not isinstance(value, str | int):
         raise ValueError(f"A lock name must be text, not {value!r:.80}.")
+    if isinstance(value, Enum) and str(value) != str(value.value):  # A template would render it so too.
+        raise ValueError(f"Lock name {value!r} would be read as {str(value)!r}. Pass its .value, or use StrEnum.")
     text = str(value).strip()
     if len(text) > MAX_NAME_LENGTH:
         raise ValueError(f"A lock name may have {MAX_NAME_LENGTH} characters; {text[:40]!r}... has {len(text)}.")

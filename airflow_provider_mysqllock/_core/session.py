@@ -72,7 +72,7 @@ class Session:
         """What higher layers have learnt on this session, and must forget with it."""
         self._closing = threading.Lock()
         self._opening = threading.Lock()
-        self._marker_id = 0
+        self.marker_id = 0
         self._was_read_only = False
         self._proof = f"'mysqllock:session:{secrets.token_hex(12)}'"
         self._dialled: list[Future[Wire]] = []
@@ -127,7 +127,7 @@ class Session:
                 self._dialled.clear()
             finally:
                 self._drop_dialled()
-            self._marker_id = self._set_up(marker, f"IS_USED_LOCK({self._proof})", f",sql_select_limit={2**63}")
+            self.marker_id = self._set_up(marker, f"IS_USED_LOCK({self._proof})", f",sql_select_limit={2**63}")
             try:
                 self._refuse_hazards(marker)
             except BaseException:
@@ -139,7 +139,7 @@ class Session:
 
     def _refuse_hazards(self, marker: Wire) -> None:
         endpoint = self.settings.endpoint
-        if not self._marker_id:
+        if not self.marker_id:
             raise LockError(
                 f"Two sessions of connection {endpoint.conn_id!r} reached different servers, so a lock would not "
                 "exclude. Point the connection at one server, not at a load balancer."
@@ -222,18 +222,6 @@ class Session:
         return f"IS_USED_LOCK({name.sql})=" + (
             f"IS_USED_LOCK({membership.token.sql})" if membership else str(self.main_id)
         )
-
-    def blocker(self, name: LockName) -> tuple[int | None, bool]:
-        """The other session that keeps us from a lock, and whether it belongs to our DAG run."""
-        holder = inspection.holder_id_sql(name, (self.main_id, self._marker_id))
-        prefix = run_tag_prefix(self.settings.run or "")
-        marker = self.open_marker()
-        (holder_id,) = marker.select(f"{holder} a")
-        if holder_id is None:
-            return None, False
-        # A sibling that has just ended has no tag either, so a stranger counts only if it is still there.
-        tagged, still = marker.select(f"IS_USED_LOCK('{prefix}{holder_id:d}') a,{holder} b")
-        return (holder_id, tagged is not None) if tagged or still == holder_id else (None, False)
 
     def needs_close_watch(self) -> bool:
         # A member has no socket of its holder's. And the server's close would queue behind the rows that a

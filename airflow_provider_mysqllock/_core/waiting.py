@@ -31,7 +31,7 @@ def blocker(wire: Wire, name: LockName, run: str, ours: tuple[int, int] = (0, 0)
 
 
 def blocker_of(session: Session, name: LockName) -> tuple[int | None, bool]:
-    return blocker(session.open_marker(), name, session.settings.run or "", (session.main_id, session._marker_id))
+    return blocker(session.open_marker(), name, session.settings.run or "", (session.main_id, session.marker_id))
 
 
 def put_off(deadline: float, now: float, timeout: float) -> float:
