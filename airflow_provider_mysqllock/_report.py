@@ -69,6 +69,9 @@ class Report:
         log.info("Holding %s%s.", describe(self._names), after)
         self._count("acquired")
         self._time("wait_time", waited)
+        # In an event loop, Airflow fails a call that would have to wait for another thread's.
+        if self._context["task"].is_async and _airflow.in_task_process():
+            self._publisher.flush()
 
     def deferred(self, busy: LockBusyError) -> None:
         log.info("%s; waiting in the triggerer.", busy)
@@ -95,7 +98,7 @@ class Report:
             with suppress(pymysql.Error):  # The lease reports a session in trouble.
                 inspection.stamp(session.marker, session.main_id, time.time() - acquired_at)
         tag = f"{run_tag_prefix(session.settings.run or '')}{session.main_id}"
-        record = replace(record, sessions=(session.main_id, session._marker_id), tag=tag)
+        record = replace(record, sessions=(session.main_id, session.marker_id), tag=tag)
         with _writing:
             if record != _published.get(self):
                 first = not _published

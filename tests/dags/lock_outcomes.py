@@ -8,7 +8,7 @@ from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 
-from airflow.sdk import DAG, task
+from airflow.sdk import DAG, Variable, task
 
 from airflow_provider_mysqllock.operators import MySqlLockOperator
 
@@ -93,7 +93,11 @@ with DAG("lock_features", **WIDE, default_args={"mysql_conn_id": "{{ dag_run.con
     async def describe(prefix, ti=None) -> dict:
         from airflow_provider_mysqllock.hooks import get_current_lock
 
-        await asyncio.sleep(0)
+        # After one awaited call, Airflow fails a plain one that finds another thread talking to it.
+        await (Variable.aget("none", None) if hasattr(Variable, "aget") else asyncio.sleep(0))
+        end = time.monotonic() + 1
+        while time.monotonic() < end:
+            ti.xcom_pull("choose")
         lock = get_current_lock()
         (ours,) = lock.hook.get_first("SELECT IS_USED_LOCK('7') = CONNECTION_ID()")
         return {"label": prefix + ti.task_id, "names": lock.names, "ours": ours, "force": lock.hook.force_stop}
