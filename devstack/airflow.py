@@ -191,7 +191,9 @@ class AirflowStack:
         def check() -> T | None:
             for name, process in self._processes.items():
                 if process.poll() is not None:
-                    raise RuntimeError(f"Airflow's {name} exited:\n{self._tail(name, 60)}")
+                    status = self.server.sql("SHOW ENGINE INNODB STATUS")[0][2]
+                    deadlock = status.partition("LATEST DETECTED DEADLOCK")[2].partition("\nTRANSACTIONS\n")[0]
+                    raise RuntimeError(f"Airflow's {name} exited:\n{self._tail(name, 60)}{deadlock}")
             return predicate()
 
         try:
