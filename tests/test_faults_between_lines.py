@@ -1,6 +1,7 @@
 """A timeout or a loss strikes at each point of an acquire and a release in turn."""
 
 import itertools
+import resource
 import signal
 import sys
 from contextlib import contextmanager
@@ -43,6 +44,7 @@ def outcomes(mysql, make_conn, lock_name):
     conn_id, name = make_conn(mysql, ssl_mode="DISABLED"), parse_name(lock_name)
     free = f"SELECT IS_FREE_LOCK({name.sql}) AND IS_FREE_LOCK({name.marker_sql})"
     handlers = {signal.SIGTERM: lambda *_: None, signal.SIGURG: signal.SIG_DFL}
+    limits = resource.getrlimit(10)  # The tag.
 
     def run(strike):
         for number in itertools.count():
@@ -60,6 +62,7 @@ def outcomes(mysql, make_conn, lock_name):
                 return
             until(lambda: mysql.sql(free) == [(1,)], what=f"the lock to be free after {places}", interval=0.002)
             assert not interrupts.targets, places
+            assert resource.getrlimit(10) == limits, places
             assert {signum: signal.getsignal(signum) for signum in handlers} == handlers, places
             yield places, early, error
 

@@ -24,25 +24,25 @@ class Tagger:
     """Tags this process while any lock is held in it."""
 
     def __init__(self) -> None:
-        self._users = 0
+        self._users: set[object] = set()
         self._last = 0
         self._original = (0, 0)
 
-    def begin(self) -> int:
+    def begin(self, user: object) -> int:
         if sys.platform != "linux":
             return 0
         if not self._users:
             self._original = resource.getrlimit(_RLIMIT_LOCKS)
             self._last = (1 << 37 | int.from_bytes(os.urandom(5)) >> 3) << _COUNT_BITS
         self._last += 1
+        self._users.add(user)
         resource.setrlimit(_RLIMIT_LOCKS, (self._last, self._original[1]))
-        self._users += 1
         return self._last
 
-    def end(self) -> None:
-        if self._users == 1:
+    def end(self, user: object) -> None:
+        if self._users == {user}:
             self.untag(0)
-        self._users = max(0, self._users - 1)
+        self._users.discard(user)
 
     def untag(self, pid: int) -> None:
         if self._users and sys.platform == "linux":

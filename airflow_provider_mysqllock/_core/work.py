@@ -90,7 +90,7 @@ class Work:
         with self._mutex:
             if sentinel:
                 with _tagger_mutex:
-                    self._tag = _tagger.begin()
+                    self._tag = _tagger.begin(self)
                 self._threads_before = threading.enumerate()
             self._sentinel, self._running = sentinel, True
             self.renew(deadline)
@@ -163,14 +163,14 @@ class Work:
                 self._start_grace(f"{self.error} Threads started under the lock went on: {names}.", self._grace)
 
     def end(self) -> None:
-        """Nothing of the work runs any more."""
-        interrupts.unregister(self)  # In case a timeout cut finish() short.
+        """Nothing of the work runs any more. A timeout may cut any step short, so each is safe to repeat."""
+        interrupts.unregister(self)
         with self._mutex:
-            sentinel, self._sentinel, self._tag = self._sentinel, None, 0
-            if sentinel:
-                sentinel.order(0, 0, "")
-                with _tagger_mutex:
-                    _tagger.end()
+            if self._sentinel:
+                self._sentinel.order(0, 0, "")
+            self._sentinel, self._tag = None, 0
+            with _tagger_mutex:
+                _tagger.end(self)
 
     def _start_grace(self, reason: str, seconds: float) -> None:
         self._stopping = f"{reason} The work did not stop in time."
