@@ -15,6 +15,7 @@ _WINDOW = 100
 _FIRST_WINDOW = 10_000
 """For a look with no hint. It covers the whole of most series."""
 _CHASES = 10
+_DIGITS = re.compile(f"[0-9]{{1,{MAX_DIGITS}}}")
 
 
 class Search:
@@ -32,16 +33,18 @@ class Search:
     def lock_end(self) -> int:
         """The usual recipe's locking read, so that we and a program that uses it wait for each other.
 
-        Returns the number that it read, which need not be the largest.
+        Returns the number that it read, as a hint for :meth:`climb`, or 0 for an odd row.
         """
-        read = f"{self._end(1, f',{self._number_sql()}')} FOR UPDATE"
+        read = f"{self._end(1)} FOR UPDATE"
         # Under READ COMMITTED, a read that had to wait gets a row that is no longer the last, and the other
         # program would run on ahead of us for ever. The second read gets there before its next request does.
         for _ in range(_CHASES):
             first, second = self._link.results(read, read)
             if first.rows == second.rows:
                 break
-        return int(second.rows[0][1]) if second.rows else 0
+        text = str(second.rows[0][0]) if second.rows else ""
+        n = int(digits[0]) if (digits := _DIGITS.match(text, len(self._series.prefix))) else 0
+        return n if self._series.number(n).upper() == text.upper() else 0
 
     def scan(self) -> int:
         """Read every row that starts like the series."""
@@ -78,9 +81,8 @@ class Search:
         ]
         return self._largest_in(f"(({') UNION ALL ('.join(selects)})) seen")
 
-    def _end(self, entries: int, more_columns: str = "") -> str:
-        column = self._table.column
-        return f"SELECT {column}{more_columns} FROM {self._range()} ORDER BY {column} DESC LIMIT {entries}"
+    def _end(self, entries: int) -> str:
+        return f"SELECT {self._table.column} FROM {self._range()} ORDER BY {self._table.column} DESC LIMIT {entries}"
 
     def _range(self, start: str = "0") -> str:
         """The entries that go on with a digit after the prefix. Collations agree on nothing but the digits' order."""
