@@ -1,7 +1,5 @@
 """A holder in a process of its own, a successor that waits for it, and the timestamps of both."""
 
-import os
-import signal
 import subprocess
 import threading
 import time
@@ -121,8 +119,7 @@ class Holder:
 
     def end(self):
         (self.folder / "finish").touch()
-        if self.process.is_alive():
-            os.kill(self.process.pid, signal.SIGKILL)
+        self.process.kill()
         self.process.join()
 
 
