@@ -175,3 +175,8 @@ def test_a_silent_server_does_not_block_the_event_loop(server, network, make_con
         assert turns > 1
 
     asyncio.run(scenario())
+
+
+def test_a_deferred_waiter_is_stored_like_this():
+    stored = {"lock_names": ["a"], "mysql_conn_id": "c", "run_key": "r", "since": 1, "deadline": 3, "timeout": 2}
+    assert MySqlLockTrigger(**stored).serialize() == ("airflow_provider_mysqllock.triggers.MySqlLockTrigger", stored)
