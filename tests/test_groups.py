@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime, timedelta
 
+import psutil
 import pytest
 
 from airflow_provider_mysqllock._core.names import MEMBER_MARKERS, parse_name
@@ -447,15 +448,61 @@ def test_dagrun_timeout_stops_members_then_frees_the_lock(case):
     stops_then_frees(case, run)
 
 
+@contextmanager
+def holder_between_heartbeats(run):
+    """The hold task keeps its lock, and hears nothing of being marked or cleared."""
+    supervisor = psutil.Process(run.task(HOLD)["pid"]).parent()
+    supervisor.suspend()
+    try:
+        yield
+    finally:
+        supervisor.resume()
+
+
+def teardown_runs_by_itself(case, run, holder):
+    case.ends(run, "failed", drop="success")
+    start, end = case.diary(step="drop")[-2:]
+    assert start["holder"] == end["holder"] not in (None, holder)
+    assert case.reach(run, "a", "end")["at"] < start["at"]
+
+
+@side_by_side
+def test_teardown_of_a_run_marked_failed_does_not_join_the_holder_that_is_about_to_stop(case):
+    run = case.start("group_teardown", block=["a"])
+    holder = case.reach(run, "a")["holder"]
+    with holder_between_heartbeats(run):
+        run.mark_run("failed")
+        run.until(lambda: case.diary(step="drop") or "; waiting" in run.log("g.drop"), PATIENCE)
+        assert case.diary(step="drop") == []
+    teardown_runs_by_itself(case, run, holder)
+
+
 @pytest.mark.slow
 @side_by_side
-def test_teardown_of_a_run_marked_failed_runs_under_the_lock_after_the_work(case):
-    run = case.start("group_teardown", block=["a"])
-    case.reach(run, "a")
+def test_teardown_at_work_in_a_run_marked_failed_stops_and_its_retry_takes_the_lock(case):
+    run = case.start("group_teardown", block=["drop"])
+    holder = case.reach(run, "drop")["holder"]
     run.mark_run("failed")
-    case.ends(run, "failed", drop="success")
-    assert case.reach(run, "drop")["holder"] is not None
-    assert case.reach(run, "a", "end")["at"] < case.reach(run, "drop")["at"]
+    case.reach(run, "drop", "interrupted")
+    case.go("drop")
+    teardown_runs_by_itself(case, run, holder)
+    assert run.task("g.drop")["try_number"] == 2
+
+
+@pytest.mark.slow
+@side_by_side
+def test_member_of_a_group_cleared_at_work_waits_for_the_new_hold(case):
+    run = case.start("group_any_rule", block=["a"])
+    holder = case.reach(run, "a")["holder"]
+    wait_task(run, "g.eager", "success")
+    with holder_between_heartbeats(run):
+        case.clear(run, *run.states())
+        run.until(lambda: case.diary(step="eager")[2:] or "Waiting for" in run.log("g.eager", 2), PATIENCE)
+        assert case.diary(step="eager")[2:] == []
+        case.reach(run, "a", "interrupted")
+    case.go("a")
+    case.ends(run, "success", a="success", eager="success")
+    assert case.reach(run, "a", times=2)["holder"] == case.reach(run, "eager", times=2)["holder"] != holder
 
 
 @pytest.mark.slow

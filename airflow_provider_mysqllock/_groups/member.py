@@ -4,6 +4,7 @@ import dataclasses
 import logging
 import math
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -11,6 +12,7 @@ from airflow.sdk import BaseOperator, Context
 from airflow.sdk.exceptions import AirflowFailException
 
 from airflow_provider_mysqllock._airflow import groups as airflow
+from airflow_provider_mysqllock._airflow import in_task_process
 from airflow_provider_mysqllock._core.names import LockName, parse_name, parse_names
 from airflow_provider_mysqllock._core.session import HolderGoneError
 from airflow_provider_mysqllock._groups.gate import come_back_later, no_lock, skipped
@@ -34,19 +36,18 @@ class _NotHeldError(Exception):
 def run_member(layout: Layout, task: BaseOperator, context: Context, work: Callable[[], Any]) -> Any:
     run = GroupRun(layout, context)
     work = partial(_execute_or_defer, task, context, work)
-    states = None
     # The states must be older than the look at the lock: the gate may have opened in between.
-    for _ in range(2):
-        try:
+    states = run.states(layout.hold_id, layout.gate_id)
+    hold = states.get(layout.hold_id)
+    # A hold task that was marked or cleared has the lock until its next heartbeat, and would take us down with it.
+    # Under dag.test() it has ended, and a thread has the lock.
+    if hold == "running" or not in_task_process():
+        with suppress(_NotHeldError):
             return _join(run, task, work)
-        except _NotHeldError:
-            states = states or run.states(layout.hold_id, layout.gate_id)
     if airflow.is_tested_alone(context):
         holder: Any = context["dag"].get_task(layout.hold_id)
         asked = holder.render_template({"names": holder.lock_name, "conn_id": holder.mysql_conn_id}, context)
         return _run_alone(run, task, work, asked)
-    assert states is not None
-    hold = states.get(layout.hold_id)
     resuming = airflow.is_resuming(context)
     cleared = run.was_cleared(after_skip=hold == "skipped")
     if resuming:  # What it started before deferring has been without the lock.

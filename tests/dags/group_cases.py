@@ -228,7 +228,7 @@ with DAG("group_times_out", dagrun_timeout=timedelta(hours=1)), group():
 
 with DAG("group_teardown"), group():
     create = step("create")
-    create >> step("a") >> step("drop").as_teardown(setups=create)
+    create >> step("a") >> step("drop", **RETRY).as_teardown(setups=create)
 
 with DAG("group_pool", default_args={"pool": "group_one_slot"}), group():
     step("a")
