@@ -14,7 +14,7 @@ from typing import Any, Self
 import pymysql
 from pymysql.constants import ER
 
-from airflow_provider_mysqllock._core.wire import Wire
+from airflow_provider_mysqllock._core.wire import Wire, has_code
 from airflow_provider_mysqllock.errors import LockError
 
 _READ = re.compile(rb"(?:\s|\(|/\*.*?\*/|(?:--|#)[^\n]*\n)*+(?:SELECT|WITH|SHOW|DESC|EXPLAIN|SET|DO|USE)", re.I | re.S)
@@ -45,7 +45,7 @@ class Transactions:
             return self.wire.call(exchange, *args)
         except pymysql.Error as error:
             # A deadlock ends the whole transaction, and so does a timeout under innodb_rollback_on_timeout.
-            if self.writers and error.args and error.args[0] in (ER.LOCK_DEADLOCK, ER.LOCK_WAIT_TIMEOUT):
+            if self.writers and has_code(error, ER.LOCK_DEADLOCK, ER.LOCK_WAIT_TIMEOUT):
                 self.wire.call(self.wire.ping, False)
                 if not self.wire.in_transaction:
                     self._undone(f"the server ({error.args[-1]})")

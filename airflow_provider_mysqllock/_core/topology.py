@@ -2,7 +2,7 @@
 
 import pymysql
 
-from airflow_provider_mysqllock._core.wire import Wire
+from airflow_provider_mysqllock._core.wire import Wire, has_code
 
 _ACCESS_DENIED = 1227
 
@@ -37,6 +37,6 @@ def _replicates(wire: Wire) -> bool:
         # MySQL shows this only to an account with REPLICATION CLIENT. The first column is the I/O thread's state.
         return any(channel[0] for channel in wire.rows("SHOW REPLICA STATUS"))
     except pymysql.Error as error:
-        if error.args[0] not in (_ACCESS_DENIED, pymysql.constants.ER.PARSE_ERROR):  # Before 8.0.22.
+        if not has_code(error, _ACCESS_DENIED, pymysql.constants.ER.PARSE_ERROR):  # Before 8.0.22.
             raise
         return False

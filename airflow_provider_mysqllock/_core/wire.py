@@ -41,6 +41,10 @@ def taken(answer: int | None, name: LockName) -> bool:
     return answer == 1
 
 
+def has_code(error: BaseException, *codes: int) -> bool:
+    return isinstance(error, pymysql.Error) and bool(error.args) and error.args[0] in codes
+
+
 def _stream_was_cut() -> None:
     raise LockError(
         "This streaming cursor's rows were dropped, because its session was used for something else or closed. "
@@ -200,7 +204,7 @@ class Wire(pymysql.connections.Connection):
         try:
             return taken(self.rows(f"{sql} LIMIT 1", seconds + self._patience)[0][0], name)
         except pymysql.OperationalError as error:
-            if error.args[0] != _STATEMENT_TIMED_OUT:
+            if not has_code(error, _STATEMENT_TIMED_OUT):
                 raise
             # A statement that fails just after the grant keeps the lock.
             return bool(self.select(f"IS_USED_LOCK({name.sql})=CONNECTION_ID() a")[0])

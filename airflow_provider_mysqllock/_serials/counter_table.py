@@ -9,6 +9,7 @@ import pymysql
 from pymysql.constants import ER
 
 from airflow_provider_mysqllock._core.names import parse_name
+from airflow_provider_mysqllock._core.wire import has_code
 from airflow_provider_mysqllock._serials import SerialNumberError
 from airflow_provider_mysqllock._serials.catalog import describe
 from airflow_provider_mysqllock._serials.pattern import Series
@@ -40,7 +41,7 @@ def open_counter_table(link: Link, name: TableName) -> TableName:
             with link.holding([_CREATING], time.monotonic() + _CREATING_TIMEOUT):
                 link.run(DDL.format(name))
         except pymysql.Error as error:
-            if error.args[0] not in (ER.TABLEACCESS_DENIED_ERROR, ER.DBACCESS_DENIED_ERROR):
+            if not has_code(error, ER.TABLEACCESS_DENIED_ERROR, ER.DBACCESS_DENIED_ERROR):
                 raise
             raise SerialNumberError(
                 f"This account sees no counter table {name} and may not create it. Have this run, and grant the "

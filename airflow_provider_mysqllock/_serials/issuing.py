@@ -10,11 +10,12 @@ import pymysql
 import tenacity
 from pymysql.constants import ER
 
+from airflow_provider_mysqllock._core.wire import has_code
 from airflow_provider_mysqllock._serials import SerialNumberError, once
 from airflow_provider_mysqllock._serials.pattern import Series
 from airflow_provider_mysqllock._serials.rows import Batch
 from airflow_provider_mysqllock._serials.sources import LargestRow
-from airflow_provider_mysqllock._serials.sql import CONFLICTS, Link, has_code
+from airflow_provider_mysqllock._serials.sql import CONFLICTS, Link
 from airflow_provider_mysqllock._serials.table import Table, chunks, spell
 
 

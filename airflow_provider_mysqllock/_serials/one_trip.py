@@ -11,10 +11,11 @@ from pymysql.constants import ER
 
 from airflow_provider_mysqllock._core.handles import Handle
 from airflow_provider_mysqllock._core.session import Session
+from airflow_provider_mysqllock._core.wire import has_code
 from airflow_provider_mysqllock._serials.pattern import Series
 from airflow_provider_mysqllock._serials.rows import Batch
 from airflow_provider_mysqllock._serials.sources import CounterRow
-from airflow_provider_mysqllock._serials.sql import CONFLICTS, Link, has_code
+from airflow_provider_mysqllock._serials.sql import CONFLICTS, Link
 from airflow_provider_mysqllock._serials.table import STATEMENT_SIZE, spell
 
 _OUT_OF_RANGE = 1690

@@ -26,10 +26,6 @@ _WAIT_SLICE = 10
 CONFLICTS = (ER.LOCK_DEADLOCK, ER.LOCK_WAIT_TIMEOUT, ER.CHECKREAD)
 
 
-def has_code(error: BaseException, *codes: int) -> bool:
-    return isinstance(error, pymysql.Error) and bool(error.args) and error.args[0] in codes
-
-
 def parse_identifier(option: str, value: object) -> str:
     text = value.strip() if isinstance(value, str) else ""
     if len(text) > 2 and text[0] == text[-1] == "`":
