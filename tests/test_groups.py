@@ -10,11 +10,13 @@ import uuid
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime, timedelta
+from unittest.mock import ANY
 
 import psutil
 import pytest
 
 from airflow_provider_mysqllock._core.names import MEMBER_MARKERS, parse_name
+from airflow_provider_mysqllock._groups.gate import HoldTrigger
 from devstack.runs import checked
 from devstack.wait import until
 
@@ -195,8 +197,25 @@ def test_deferrable_group_waits_without_a_slot(case):
         run = case.start("group_defers")
         run.until(lambda: {state for state in run.states().values() if state} == {"deferred"}, PATIENCE)
         assert run.states()[HOLD] == run.states()[GATE] == "deferred"
+        resumes = f"SELECT next_method FROM {case.airflow.database}.task_instance WHERE run_id = %s AND task_id = %s"
+        assert case.server.sql(resumes, [run.run_id, GATE])[0] == ("look",)
     case.ends(run, "success", a="success", b="success")
     case.one_hold(run)
+
+
+def test_a_deferred_gate_is_stored_like_this():
+    stored = {"dag_id": "d", "run_id": "r", "hold_id": "h", "stale_token": "t"}
+    assert HoldTrigger(**stored).serialize() == ("airflow_provider_mysqllock._groups.gate.HoldTrigger", stored)
+
+
+@side_by_side
+def test_a_group_leaves_these_xcoms_for_the_workers_of_any_release(case):
+    run = case.start("group_skips")
+    case.ends(run, "success")
+    asked = {"names": [case.lock], "conn_id": "mysql"}
+    assert run.xcom(HOLD, "mysqllock_asked") == asked
+    assert run.xcom(HOLD, "mysqllock_held") == {**asked, "token": ANY}
+    assert run.xcom(GATE, "mysqllock_opened") == {"run": ANY, "clears": 0}
 
 
 @side_by_side
