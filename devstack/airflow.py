@@ -37,6 +37,11 @@ _CONFIG = {
 # Without cached bytecode, every task would compile what it imports.
 _NOT_INHERITED = ("AIRFLOW", "PYTEST", "PYTHONDONTWRITEBYTECODE")
 
+# While most task instances are deferred, MySQL runs the triggerer's clean-up through this index, and so locks a row's
+# index entry before the row. The scheduler locks them the other way round, and exits on the deadlock. Airflow's
+# queries name the index, so it has to exist.
+_NO_STATE_INDEX = "ALTER TABLE {}.task_instance DROP INDEX ti_state, ADD INDEX ti_state (id)"
+
 _LOCAL_SETTINGS = """\
 from importlib.metadata import version
 
@@ -109,6 +114,8 @@ class AirflowStack:
             self.env = self._environment(self._create_database())
             self._cleanup.callback(self._kill_everything)
             self.cli("db", "migrate")
+            if "triggerer" in self._commands:
+                self.server.sql(_NO_STATE_INDEX.format(self.database))
             for name in self._commands:
                 self._start(name)
             self._wait_for_jobs(len(self._commands) - 1)
