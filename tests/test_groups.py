@@ -213,7 +213,7 @@ def test_a_group_leaves_these_xcoms_for_the_workers_of_any_release(case):
     run = case.start("group_skips")
     case.ends(run, "success")
     asked = {"names": [case.lock], "conn_id": "mysql"}
-    assert run.xcom(HOLD, "mysqllock_asked") == asked
+    assert run.xcom(HOLD, "mysqllock_asked") == run.xcom(GATE, "mysqllock_asked") == asked
     assert run.xcom(HOLD, "mysqllock_held") == {**asked, "token": ANY}
     assert run.xcom(GATE, "mysqllock_opened") == {"run": ANY, "clears": 0}
 
@@ -506,6 +506,40 @@ def test_teardown_at_work_in_a_run_marked_failed_stops_and_its_retry_takes_the_l
     case.go("drop")
     teardown_runs_by_itself(case, run, holder)
     assert run.task("g.drop")["try_number"] == 2
+
+
+@pytest.mark.slow
+@side_by_side
+def test_teardown_that_was_deferred_in_a_run_marked_failed_takes_the_lock_in_its_retry(case):
+    run = case.start("group_teardown_defers")
+    wait_task(run, "g.drop", "deferred")
+    holder = case.holder()
+    run.mark_run("failed")
+    case.go("defer")
+    teardown_runs_by_itself(case, run, holder)
+
+
+@pytest.mark.slow
+@side_by_side
+def test_teardown_runs_when_marking_the_run_skips_a_dead_holders_retry(case):
+    run = case.start("group_teardown_stalled", block=["a"])
+    holder = case.reach(run, "a")["holder"]
+    os.kill(run.task(HOLD)["pid"], signal.SIGKILL)
+    wait_task(run, HOLD, "up_for_retry")
+    wait_task(run, "g.drop", "up_for_reschedule")
+    run.mark_run("failed")
+    teardown_runs_by_itself(case, run, holder)
+    assert run.states()[HOLD] == "skipped"
+
+
+@pytest.mark.slow
+@side_by_side
+def test_teardown_of_an_inner_group_runs_after_the_outer_holder_died(case):
+    run = case.start("group_teardown_nested", block=["a"])
+    holder = case.reach(run, "a")["holder"]
+    [(outer,)] = case.server.sql("SELECT IS_USED_LOCK(%s)", [f"{case.lock}.outer"])
+    case.server.sql(f"KILL {outer}")
+    teardown_runs_by_itself(case, run, holder)
 
 
 @pytest.mark.slow

@@ -19,7 +19,7 @@ from asgiref.sync import sync_to_async
 
 from airflow_provider_mysqllock import _airflow
 from airflow_provider_mysqllock._airflow import groups as airflow
-from airflow_provider_mysqllock._groups.layout import FAILED, FINISHED, HELD, WAITING, GroupRun
+from airflow_provider_mysqllock._groups.layout import ASKED, FAILED, FINISHED, HELD, WAITING, GroupRun
 from airflow_provider_mysqllock._guard import is_deferrable
 from airflow_provider_mysqllock.hooks import MySqlLockHook
 
@@ -42,6 +42,7 @@ def run_gate(task: Any, context: Context) -> None:
             return _pass_on(run, state)
         held = run.from_hold(HELD) if state == "running" else None
         if held and _still_holds(held):
+            context["ti"].xcom_push(ASKED, {"names": held["names"], "conn_id": held["conn_id"]})
             return None
         if state in ("deferred", *WAITING) or time.monotonic() >= leave_at:
             break

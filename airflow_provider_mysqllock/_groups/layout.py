@@ -19,7 +19,7 @@ WAITING = ("up_for_retry", "up_for_reschedule")
 UNFINISHED = (None, "scheduled", "queued", *WORKING, *WAITING)
 
 ASKED = "mysqllock_asked"
-"""The hold task's XCom: the rendered ``names`` and ``conn_id``."""
+"""The hold task's XCom: the rendered ``names`` and ``conn_id``. The gate keeps a copy."""
 HELD = "mysqllock_held"
 """The hold task's XCom once it has the lock: ``names``, ``conn_id`` and ``token``. It outlasts the hold."""
 _OPENED = "mysqllock_opened"
@@ -76,6 +76,10 @@ class GroupRun:
 
     def from_hold(self, key: str) -> Any:
         return airflow.read_xcom(self.dag_id, self.run_id, self.layout.hold_id, key)
+
+    def asked(self) -> Any:
+        """The lock that the group asked for. A hold task that is to be tried again loses its XComs."""
+        return self.from_hold(ASKED) or airflow.read_xcom(self.dag_id, self.run_id, self.layout.gate_id, ASKED)
 
     def note_opening(self) -> None:
         """In the gate: record what :meth:`was_cleared` compares with."""

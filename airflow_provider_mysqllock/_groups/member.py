@@ -16,15 +16,17 @@ from airflow_provider_mysqllock._airflow import in_task_process
 from airflow_provider_mysqllock._core.names import LockName, parse_name, parse_names
 from airflow_provider_mysqllock._core.session import HolderGoneError
 from airflow_provider_mysqllock._groups.gate import come_back_later, no_lock, skipped
-from airflow_provider_mysqllock._groups.layout import ASKED, FINISHED, HELD, UNFINISHED, GroupRun, Layout, new_token
+from airflow_provider_mysqllock._groups.layout import FINISHED, HELD, UNFINISHED, GroupRun, Layout, new_token
 from airflow_provider_mysqllock._groups.stay import stay_on_worker
 from airflow_provider_mysqllock._groups.tasks import MySqlLockHoldOperator
 from airflow_provider_mysqllock._guard import run_locked
 from airflow_provider_mysqllock._membership import covered
+from airflow_provider_mysqllock.errors import LockLostError
 from airflow_provider_mysqllock.hooks import configured_lease, get_current_lock
 
 log = logging.getLogger(__name__)
 
+_RAN = ("success", "failed")
 _VISITS_BEFORE_REFUSING = 5
 """About a minute, in which someone who clears one task at a time gets to the hold task."""
 
@@ -51,15 +53,18 @@ def run_member(layout: Layout, task: BaseOperator, context: Context, work: Calla
     resuming = airflow.is_resuming(context)
     cleared = run.was_cleared(after_skip=hold == "skipped")
     if resuming:  # What it started before deferring has been without the lock.
+        if task.is_teardown:  # Unlike other members, it has a use for its retries.
+            raise LockLostError(f"Group {layout.group_id!r} lost its lock while this teardown was deferred.")
         raise no_lock(run)
     opened = states.get(layout.gate_id) == "success"
-    cleans_up = task.is_teardown and opened and hold != "skipped"  # Airflow runs it even in a run marked failed.
+    # Airflow runs a teardown even in a run marked failed. Marking skips a hold task that was waiting for its retry.
+    cleans_up = task.is_teardown and opened and (hold != "skipped" or run.count(layout.working_ids, _RAN) > 0)
     if hold == "success" or (hold in FINISHED and (cleared or cleans_up)):
         if isinstance(task, MySqlLockHoldOperator):  # It must not keep this lock from its own members.
             return work()
         if not cleans_up:
             _refuse_unless_last(run, task)
-        return _run_alone(run, task, work, run.from_hold(ASKED))
+        return _run_alone(run, task, work, run.asked())
     if hold == "skipped":
         raise skipped(run)
     if hold in FINISHED or (opened and not (cleared or cleans_up)):

@@ -230,6 +230,22 @@ with DAG("group_teardown"), group():
     create = step("create")
     create >> step("a") >> step("drop", **RETRY).as_teardown(setups=create)
 
+with DAG("group_teardown_stalled", default_args={"retries": 1, "retry_delay": timedelta(hours=1)}), group():
+    create = step("create")
+    create >> step("a", retries=0) >> step("drop").as_teardown(setups=create)
+
+with (
+    DAG("group_teardown_nested", default_args=RETRY),
+    group("outer", lock_name="{{ dag_run.conf.lock }}.outer"),
+    group(prefix_group_id=False),
+):
+    create = step("create")
+    create >> step("a", retries=0) >> step("drop").as_teardown(setups=create)
+
+with DAG("group_teardown_defers"), group():
+    create = step("create")
+    create >> step("a") >> Defer(task_id="drop", **RETRY).as_teardown(setups=create)
+
 with DAG("group_pool", default_args={"pool": "group_one_slot"}), group():
     step("a")
 
