@@ -400,7 +400,8 @@ def test_the_page_follows_a_hand_off_and_a_skip_still_leads_to_its_holder(page, 
 
 def test_a_group_shows_its_holder_its_members_and_a_members_own_lock(stack, scene):
     run = start(stack, "observed_group", "mariadb", "grouped")
-    inner = run.until(lambda: lock_named(stack.api, "grouped (within its group)"), 300)
+    name = "grouped (within its group)"
+    inner = run.until(lambda: (lock := lock_named(stack.api, name)) and lock["holder"] and lock, 300)
     assert inner["holder"]["task"]["task_id"] == "group.work"
     assert inner["holder"]["url"].endswith("/tasks/group.work/mapped/0?try_number=1")
     members = run.until(lambda: lock_named(stack.api, "grouped")["members"])

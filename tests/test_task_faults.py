@@ -42,7 +42,11 @@ def a_killed_session_fails_a_decorated_task_too(scene):
 
 
 def deaf_work_is_killed_with_the_reason_in_the_task_log(scene):
-    run = stops_first(scene, lambda run: scene.kill_session(), plain=False, deaf=True)
+    def kill_once_deaf(run):
+        run.until((scene.folder / "deaf").exists)
+        scene.kill_session()
+
+    run = stops_first(scene, kill_once_deaf, plain=False, deaf=True)
 
     assert run.wait() == "failed"
     assert "The work did not stop in time" in run.log("work")

@@ -34,6 +34,7 @@ def work(dag_run, ti, task_reschedule_count=None):
         subprocess.run(["/bin/sh", "-c", f"({TICK}) >/dev/null 2>&1 &", ticks], start_new_session=True, env={})
     while conf.get("deaf"):
         with suppress(BaseException):
+            (folder / "deaf").touch()
             tick(120)
     try:
         tick(conf.get("seconds", 120))
@@ -60,7 +61,7 @@ with DAG("lock_waits_too", **WIDE, default_args={"lock_timeout": timedelta(minut
     task.mysql_lock(work)()
 
 with DAG("lock_fails", **WIDE):
-    task.mysql_lock(work, on_busy=" Fail ", lease=1, retries=1, retry_delay=0, **LOCK)()
+    task.mysql_lock(work, on_busy=" Fail ", lease=5, retries=1, retry_delay=0, **LOCK)()
 
 with DAG("lock_retries", **WIDE):
     task.mysql_lock(work, retries=1, retry_delay=5, **LOCK)()
@@ -70,7 +71,7 @@ with suppress(ImportError):  # Airflow 3.2 has no retry policies.
 
     with DAG("lock_reschedules", **WIDE):
         policy = ExceptionRetryPolicy([RetryRule(ValueError, RetryAction.RESCHEDULE, max_reschedules=1)])
-        task.mysql_lock(work, retry_policy=policy, retry_delay=5, **LOCK)()
+        task.mysql_lock(work, retry_policy=policy, retry_delay=10, **LOCK)()
 
 with DAG("lock_times_out", **WIDE):
     Remote(task_id="work", python_callable=work, lock_timeout=None, execution_timeout=timedelta(seconds=15), **LOCK)
