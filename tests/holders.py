@@ -3,7 +3,6 @@
 import subprocess
 import threading
 import time
-from contextlib import suppress
 
 from devstack import processes
 from devstack.wait import until
@@ -54,9 +53,10 @@ def slow_to_stop(work):
 
 
 def deaf(work):
-    while True:
-        with suppress(BaseException):
-            work.go_on()
+    try:
+        work.go_on()
+    except BaseException:
+        work.go_on()
 
 
 def _hold(body, connection, name, folder, options, prepare):

@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from contextlib import suppress
 
 import pytest
 import test_healthy_work
@@ -32,6 +33,26 @@ def test_without_the_marker_the_next_holder_overlaps(hold, server, lock_name):
     holder.kill_session()
 
     assert holder.last_tick() > successor.started_at()
+
+
+def without_repeats():
+    del interrupts.Interrupt.__del__
+
+
+def swallows_once(work):
+    with suppress(BaseException):
+        work.say("ready")
+        work.go_on()
+    work.go_on()
+
+
+def test_without_repeats_work_that_swallows_the_interrupt_goes_on(hold):
+    holder = hold(swallows_once, prepare=without_repeats, force_stop=False)
+    holder.heard("ready")
+    holder.kill_session()
+    killed_at = time.time()
+
+    assert until(lambda: max(holder.ticks()) > killed_at + 1)
 
 
 def without_the_interrupt():

@@ -1,5 +1,6 @@
 """Raise an exception in a thread that is doing something else, but never inside our own bookkeeping."""
 
+import _thread
 import ctypes
 import os
 import signal
@@ -17,13 +18,6 @@ F = TypeVar("F", bound=Callable[..., Any])
 _KNOCK = signal.SIGURG
 
 
-class Interrupt(SystemExit):
-    """Unwinds the work. It becomes a ``LockError`` where the lock is released.
-
-    ``except Exception`` does not catch a ``SystemExit``, and asyncio lets one out of its loop at once.
-    """
-
-
 class Target(Protocol):
     thread: int
     force_stop: bool
@@ -31,6 +25,8 @@ class Target(Protocol):
     error: LockError | None
 
     def terminate(self) -> None: ...
+
+    def interrupt_again(self) -> None: ...
 
 
 _shields: dict[CodeType, bool] = {}
@@ -51,6 +47,27 @@ def interruptible(function: F) -> F:
     """Lift the shield of a caller, for a function that may wait a long time."""
     _shields[function.__code__] = False
     return function
+
+
+class Interrupt(SystemExit):
+    """Unwinds the work. It becomes a ``LockError`` where the lock is released.
+
+    ``except Exception`` does not catch a ``SystemExit``, and asyncio lets one out of its loop at once.
+    """
+
+    __slots__ = ("_stops",)
+
+    @shielded
+    def __init__(self, *args: object) -> None:
+        self._stops = [target for target in targets if target.error and target.thread == threading.get_ident()]
+        super().__init__(*args)
+
+    @shielded
+    def __del__(self) -> None:
+        """Dropped before the release, it was swallowed: by a finalizer, or a bare ``except`` such as PyMySQL's."""
+        for target in self._stops:
+            if target in targets:
+                _thread.start_new_thread(target.interrupt_again, ())
 
 
 def _is_shielded(frame: FrameType | None) -> bool:

@@ -22,6 +22,8 @@ GRACE = 0.2
 """The share of a lease that the work has to stop by itself."""
 _UNGUARDED_GRACE = 4.0
 _ON_KILL_HEAD_START = 0.03
+_REPEATS = 2
+"""Enough for an accident. In a loop that swallows every interrupt, each leaves one more item half done."""
 _HURRIED_SWITCH_INTERVAL = 0.0001
 _FROZEN = (
     "It held a MySQL lock and sent no heartbeat for nearly a whole lease: it was frozen, most likely in one C call "
@@ -84,6 +86,7 @@ class Work:
         self._stopping: str | None = None
         self._running = False
         self._finishing = False
+        self._repeats = 0
 
     def begin(self, sentinel: Sentinel | None, deadline: float) -> None:
         """The lock is ours: from here on, what this process starts belongs to the work."""
@@ -121,6 +124,14 @@ class Work:
                 _thread.start_new_thread(self._stop_in_order, (switch_interval,))
         if unguarded:
             self._signal_children(signal.SIGKILL)
+
+    def interrupt_again(self) -> None:
+        with self._mutex:
+            if self._finishing or self._repeats == _REPEATS:
+                return
+            self._repeats += 1
+            self.interrupt_due = True
+        self._knock(math.inf)
 
     def finish(self, *, failed: bool, aborted: bool) -> None:
         """The work's thread is back. If it ended badly, stop what it left.

@@ -32,9 +32,11 @@ def work(dag_run, ti, task_reschedule_count=None):
 
     if conf.get("orphan"):
         subprocess.run(["/bin/sh", "-c", f"({TICK}) >/dev/null 2>&1 &", ticks], start_new_session=True, env={})
-    while conf.get("deaf"):
-        with suppress(BaseException):
+    if conf.get("deaf"):
+        try:
             (folder / "deaf").touch()
+            tick(120)
+        except BaseException:
             tick(120)
     try:
         tick(conf.get("seconds", 120))
