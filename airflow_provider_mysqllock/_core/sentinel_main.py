@@ -43,3 +43,4 @@ def main() -> None:
             death.register(orders, 0)
             death.poll(lease * 1000)
             processes.wait(tag, holder, until, kill=True)
+    os._exit(0)  # The interpreter's shutdown would delay the sockets' close, and take CPU from the next holder.
