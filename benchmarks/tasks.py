@@ -2,8 +2,11 @@
 
 import itertools
 import json
+import random
 import statistics
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -20,11 +23,12 @@ INTERFACES = {
 }
 SLOTS = 5
 QUEUE = scale(SLOTS, 2)
-HAND_OFF_ROUNDS = scale(2, 1)
+HAND_OFF_ROUNDS = scale(6, 1)
 TIME_ROUNDS = scale(5, 1)
 HOLD = scale(10, 1)
 """One heartbeat at the default lease."""
-SCHEDULER_SLEEP = 0.4
+SHORT_SLEEP, DEFAULT_SLEEP = 0.4, 1
+"""Seconds that an idle scheduler sleeps. A pool's hand-off waits for that."""
 
 Notes = dict[str, Any]
 
@@ -32,9 +36,11 @@ Notes = dict[str, Any]
 class Bench:
     """Starts runs of the DAGs in dags/, and collects what their tasks note."""
 
-    def __init__(self, airflow: AirflowStack) -> None:
+    def __init__(self, airflow: AirflowStack, scheduler_sleep: float) -> None:
         self.airflow = airflow
+        self.scheduler_sleep = scheduler_sleep
         self._labels = (f"run-{n}" for n in itertools.count())
+        self._random = random.Random(0)
 
     def set_slots(self, slots: int) -> None:
         self.airflow.server.sql(f"UPDATE {self.airflow.database}.slot_pool SET slots = %s", [slots])
@@ -43,10 +49,13 @@ class Bench:
         label = next(self._labels)
         return self.airflow.trigger(dag_id, {"label": label, "mode": mode, **conf}, dag_run_id=label)
 
-    def start_at_gate(self, dag_ids: list[str], mode: str, seconds: float) -> list[Run]:
-        """Their work begins, waits for `open_gate`, and then lasts `seconds`."""
+    def start_at_gate(self, dag_ids: list[str], mode: str, seconds: float, spread: float = 0) -> list[Run]:
+        """Their work begins, waits for `open_gate`, and then lasts `seconds` and up to `spread` more."""
         self._gate = f"{next(self._labels)}.gate"
-        return [self.start(dag_id, mode, gate=self._gate, seconds=seconds) for dag_id in dag_ids]
+        return [
+            self.start(dag_id, mode, gate=self._gate, seconds=seconds + self._random.uniform(0, spread))
+            for dag_id in dag_ids
+        ]
 
     def open_gate(self) -> None:
         (self.airflow.scratch / self._gate).touch()
@@ -64,7 +73,8 @@ class Bench:
 def hand_offs(bench: Bench, pool: bool) -> list[float]:
     """From the end of one task's work to the start of the next one's, with all the others in the queue."""
     bench.set_slots(1 if pool else SLOTS)
-    runs = bench.start_at_gate([PLAIN if pool else "with_decorator"] * QUEUE, "hand-off", seconds=0.3)
+    # Work of one length would always end at the same point of the scheduler's loop.
+    runs = bench.start_at_gate([PLAIN if pool else "with_decorator"] * QUEUE, "hand-off", 0.3, bench.scheduler_sleep)
     if not pool:
         waiters = partial(count_waiters, bench.airflow.server, "bench.decorator")
         runs[0].until(lambda: waiters() >= QUEUE - 1, what="the waiters")
@@ -75,15 +85,11 @@ def hand_offs(bench: Bench, pool: bool) -> list[float]:
     return gaps
 
 
-def print_hand_off(bench: Bench) -> None:
+def hand_off_row(bench: Bench) -> list[str]:
     rounds = sample({pool: partial(hand_offs, bench, pool) for pool in (False, True)}, HAND_OFF_ROUNDS)
     lock, pool = (statistics.median(itertools.chain(*gaps)) for gaps in rounds.values())
-    print_table(
-        f"Milliseconds from one task's work to the next one's, median of {HAND_OFF_ROUNDS * (QUEUE - 1)}. The "
-        f"scheduler sleeps {SCHEDULER_SLEEP} s when idle, which helps the pool: Airflow's default is 1 s.",
-        ["Lock", "One-slot pool", "Sooner", "Target"],
-        [[ms(lock), ms(pool), f"{pool / lock:.0f}x", against("at least 50x", pool / lock >= 50)]],
-    )
+    verdict = against("at least 50x", pool / lock >= 50)
+    return [f"{bench.scheduler_sleep} s", ms(lock), ms(pool), f"{pool / lock:.0f}x", verdict]
 
 
 def print_time_added(bench: Bench) -> None:
@@ -140,17 +146,30 @@ def print_holding(bench: Bench) -> None:
     )
 
 
-def main() -> None:
-    config = {"scheduler.scheduler_idle_sleep_time": SCHEDULER_SLEEP}
+@contextmanager
+def open_bench(scheduler_sleep: float) -> Iterator[Bench]:
+    config = {"scheduler.scheduler_idle_sleep_time": scheduler_sleep}
     options = {"schedulers": 1, "parallelism": SLOTS, "triggerer": False, "config": config}
     with servers.mysql() as server, AirflowStack(server, [ROOT / "benchmarks" / "dags"], **options) as airflow:
         connection = json.loads(server.connection_json()) | {"connection_id": "stored", "extra": None}
         checked(airflow.api.post("/api/v2/connections", json=connection))
         airflow.load(*(f"{dag_id}.py" for dag_id in (PLAIN, *INTERFACES)))
-        bench = Bench(airflow)
+        yield Bench(airflow, scheduler_sleep)
+
+
+def main() -> None:
+    with open_bench(SHORT_SLEEP) as bench:
         print_holding(bench)  # First, since it also warms the workers and the API server for the timed tasks.
-        print_hand_off(bench)
+        rows = [hand_off_row(bench)]
         print_time_added(bench)
+    with open_bench(DEFAULT_SLEEP) as bench:
+        rows.append(hand_off_row(bench))
+    print_table(
+        f"Milliseconds from one task's work to the next one's, median of {HAND_OFF_ROUNDS * (QUEUE - 1)}. "
+        f"Airflow's default sleep is {DEFAULT_SLEEP} s; a shorter one helps the pool.",
+        ["An idle scheduler sleeps", "Lock", "One-slot pool", "Sooner", "Target"],
+        rows,
+    )
 
 
 if __name__ == "__main__":
