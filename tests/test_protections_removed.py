@@ -47,7 +47,7 @@ def swallows_once(work):
 
 
 def test_without_repeats_work_that_swallows_the_interrupt_goes_on(hold):
-    holder = hold(swallows_once, prepare=without_repeats, force_stop=False)
+    holder = hold(swallows_once, prepare=without_repeats, lease=5, force_stop=False)
     holder.heard("ready")
     holder.kill_session()
     killed_at = time.time()

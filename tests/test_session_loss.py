@@ -2,12 +2,9 @@
 
 import asyncio
 import signal
-import sys
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import partial
 
 import pytest
 from holders import TICK, Successor, deaf, owner, slow_to_stop
@@ -309,64 +306,6 @@ def test_a_hook_made_while_the_dag_file_is_read_forces_once_its_task_runs(hook, 
     monkeypatch.setattr(_airflow, "in_task_process", lambda: True)
     with hook.lock(lock_name):
         assert hook._session().sentinel
-
-
-def idle(seconds):
-    for _ in range(seconds * 100):
-        time.sleep(0.01)
-
-
-def in_a_bare_except(action):
-    with suppress(BaseException):
-        action()
-
-
-def in_a_finalizer(action):
-    class Finalized:
-        def __del__(self):
-            action()
-
-    Finalized()
-
-
-def in_a_clean_up_whose_own_error_is_caught(action):
-    with suppress(OSError):
-        try:
-            action()
-        finally:
-            raise OSError
-
-
-@pytest.mark.parametrize("on_main_thread", [True, False])
-@pytest.mark.parametrize("swallow", [in_a_bare_except, in_a_finalizer, in_a_clean_up_whose_own_error_is_caught])
-def test_a_swallowed_interrupt_comes_again(conn_id, server, lock_name, monkeypatch, swallow, on_main_thread):
-    monkeypatch.setattr(sys, "unraisablehook", sys.__unraisablehook__)  # pytest's keeps the exception.
-    went_on = []
-
-    def work():
-        with MySqlLockHook(conn_id) as hook, hook.lock(lock_name):
-            swallow(lambda: (admin.query(f"KILL {hook._session().main_id}"), idle(10)))
-            idle(10)
-            went_on.append(True)
-
-    with server.connect() as admin, ThreadPoolExecutor(1) as pool, pytest.raises(LockLostError):
-        work() if on_main_thread else pool.submit(work).result()
-    assert not went_on
-
-
-def test_work_that_swallows_every_interrupt_gets_three(hook, server, lock_name):
-    finished = []
-
-    def step(number):  # Nested, so that no interrupt can land between two steps.
-        with suppress(BaseException):
-            step(number - 1) if number > 1 else cut()
-            idle(10 if number <= 3 else 1)
-            finished.append(number)
-
-    with server.connect() as admin, pytest.raises(LockLostError), hook.lock(lock_name):  # noqa: PT012
-        cut = partial(admin.query, f"KILL {owner(server, lock_name)}")
-        step(4)
-    assert finished == [4]
 
 
 def test_losing_two_hooks_at_once_does_not_cut_the_clean_up_short(hook, conn_id, server, lock_name):

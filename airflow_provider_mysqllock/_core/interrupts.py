@@ -2,11 +2,13 @@
 
 import _thread
 import ctypes
+import operator
 import os
 import signal
 import sys
 import threading
 from collections.abc import Callable
+from itertools import compress
 from types import CodeType, FrameType
 from typing import Any, Protocol, TypeVar
 
@@ -58,13 +60,14 @@ class Interrupt(SystemExit):
     __slots__ = ("_stops",)
 
     @shielded
-    def __init__(self, *args: object) -> None:
+    def __init__(self, message: str = "The work under a MySQL lock was told to stop.") -> None:
         self._stops = [target for target in targets if target.error and target.thread == threading.get_ident()]
-        super().__init__(*args)
+        super().__init__(message)
 
     @shielded
     def __del__(self) -> None:
         """Dropped before the release, it was swallowed: by a finalizer, or a bare ``except`` such as PyMySQL's."""
+        self.__traceback__ = None  # First, since the generators in its frames clean up now.
         for target in self._stops:
             if target in targets:
                 _thread.start_new_thread(target.interrupt_again, ())
@@ -102,10 +105,18 @@ def knock(target: Target) -> None:
     """Try to deliver the target's interrupt. ``interrupt_due`` turns false once that is done."""
     if target.thread == threading.main_thread().ident:
         signal.pthread_kill(target.thread, _KNOCK)
-    elif not _is_shielded(sys._current_frames().get(target.thread)):
-        # Only the main thread runs signal handlers. This takes effect when the thread next runs Python.
-        target.interrupt_due = False
-        ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(target.thread), ctypes.py_object(Interrupt))
+    elif not _is_shielded(frame := sys._current_frames().get(target.thread)):
+        target.interrupt_due = not _interrupt_if_still_in(target.thread, frame)
+
+
+def _interrupt_if_still_in(thread: int, frame: FrameType | None) -> bool:
+    """For a thread that runs no signal handlers. It takes effect when the thread next runs Python.
+
+    The iterators look and act within one C call. Between two lines of Python, the thread could enter a release.
+    """
+    frames = map(operator.methodcaller("get", thread), map(operator.call, [sys._current_frames]))
+    threads = compress([ctypes.c_ulong(thread)], map(operator.is_, frames, [frame]))
+    return bool(list(map(ctypes.pythonapi.PyThreadState_SetAsyncExc, threads, [ctypes.py_object(Interrupt)])))
 
 
 def _chain(signum: int, handler: Callable[[int, FrameType | None], None]) -> None:
@@ -135,7 +146,7 @@ def _deliver(frame: FrameType | None) -> bool:
     if due and not _is_shielded(frame) and not _is_unwinding():
         for target in due:
             target.interrupt_due = False
-        raise Interrupt("The work under a MySQL lock was told to stop.")
+        raise Interrupt
     return bool(due)
 
 

@@ -1,5 +1,6 @@
 """Take and release locks: nesting, lists, waiting, and what each way out has to raise."""
 
+import copy
 import logging
 import threading
 import time
@@ -212,7 +213,8 @@ class Locker:
         # Once the work has been told to stop, its errors most likely come from that: a killed child, a dead socket.
         consequence = isinstance(failure, Exception if was_stopped else pymysql.Error)
         if failure is None or consequence or not goes_on:
-            raise error from failure
+            # If it is caught under an enclosing lock, nothing of ours may keep the interrupt from coming again.
+            raise copy.copy(error) if self._interrupt_goes_on() else error from failure
         failure.add_note(str(error))
 
     def _interrupt_goes_on(self) -> bool:

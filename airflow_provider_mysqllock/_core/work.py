@@ -126,6 +126,7 @@ class Work:
             self._signal_children(signal.SIGKILL)
 
     def interrupt_again(self) -> None:
+        time.sleep(min(1, self._grace / 4))  # The work may be on its way to the release, through a `finally`.
         with self._mutex:
             if self._finishing or self._repeats == _REPEATS:
                 return
