@@ -51,6 +51,11 @@ def interruptible(function: F) -> F:
     return function
 
 
+def stopping() -> list[Target]:
+    """This thread's work that has been told to stop and is not yet back at its release."""
+    return [target for target in targets if target.error and target.thread == threading.get_ident()]
+
+
 class Interrupt(SystemExit):
     """Unwinds the work. It becomes a ``LockError`` where the lock is released.
 
@@ -61,7 +66,7 @@ class Interrupt(SystemExit):
 
     @shielded
     def __init__(self, message: str = "The work under a MySQL lock was told to stop.") -> None:
-        self._stops = [target for target in targets if target.error and target.thread == threading.get_ident()]
+        self._stops = stopping()
         super().__init__(message)
 
     @shielded

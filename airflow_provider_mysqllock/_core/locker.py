@@ -219,7 +219,7 @@ class Locker:
 
     def _interrupt_goes_on(self) -> bool:
         """Whether an enclosing lock's work has to stop too. A LockError could be caught on the way there."""
-        return any(target.error for target in interrupts.targets if target.thread == threading.get_ident())
+        return bool(interrupts.stopping())
 
     def _let_go(self, session: Session, names: list[LockName]) -> None:
         if not names:
