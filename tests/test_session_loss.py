@@ -100,7 +100,14 @@ def blocked_in_c(work):
     work.go_on()
 
 
-@pytest.mark.parametrize("body", [deaf, blocked_in_c])
+def swallows_every_interrupt(work, depth=5):  # Nested, so that none can land between two turns of a loop.
+    with suppress(BaseException):
+        if depth:
+            swallows_every_interrupt(work, depth - 1)
+        work.go_on()
+
+
+@pytest.mark.parametrize("body", [deaf, swallows_every_interrupt, blocked_in_c])
 def test_work_that_does_not_stop_is_killed_a_fifth_of_a_lease_later(hold, server, lock_name, body):
     holder = hold(body, lease=5)
     successor = Successor(server, lock_name)
