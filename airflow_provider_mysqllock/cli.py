@@ -20,7 +20,7 @@ def _command(name: str, function: str, description: str, *args: Arg) -> ActionCo
         from airflow.utils.providers_configuration_loader import providers_configuration_loaded
 
         # Around the import too: Airflow 3.2's models log to standard output as they load, which would spoil JSON.
-        command = lazy_load_command(f"airflow_provider_mysqllock._cli.{function}")
+        command = lazy_load_command(f"airflow_provider_mysqllock._monitor.commands.{function}")
         suppress_logs_and_warning(providers_configuration_loaded(command))(parsed)
 
     return ActionCommand(name=name, help=description, func=run, args=(*args, ARG_OUTPUT, ARG_VERBOSE))

@@ -6,7 +6,7 @@ from typing import Any
 from airflow.sdk.bases.decorator import DecoratedOperator, task_decorator_factory
 
 from airflow_provider_mysqllock._airflow.wrapping import check_overrides, initialise, is_factory
-from airflow_provider_mysqllock._arguments import check_arguments
+from airflow_provider_mysqllock._tasks.arguments import check_arguments
 from airflow_provider_mysqllock.operators import MySqlLockOperator
 
 

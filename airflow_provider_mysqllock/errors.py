@@ -1,9 +1,6 @@
 """What this package raises and warns."""
 
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from airflow_provider_mysqllock._core.inspection import Holder
+from airflow_provider_mysqllock._values.holder import Holder
 
 __all__ = ["LockBusyError", "LockError", "LockLostError", "PerRunLockNameWarning"]
 
@@ -19,7 +16,7 @@ class LockError(Exception):
 class LockBusyError(LockError):
     """Someone else still held the lock when the timeout ended. ``holder`` is what ``hook.holder()`` would give."""
 
-    holder: "Holder | None" = None
+    holder: Holder | None = None
 
 
 class LockLostError(LockError):

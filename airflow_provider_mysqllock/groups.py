@@ -7,12 +7,13 @@ from typing import Any
 from airflow.sdk import TaskGroup
 
 from airflow_provider_mysqllock._airflow import groups as airflow
-from airflow_provider_mysqllock._arguments import OPTIONS, check_arguments, with_defaults
-from airflow_provider_mysqllock._core.options import LockOptions, Seconds, parse_timeout
+from airflow_provider_mysqllock._core.lock.options import LockOptions
 from airflow_provider_mysqllock._groups import wiring
 from airflow_provider_mysqllock._groups.layout import Layout
 from airflow_provider_mysqllock._groups.tasks import JoinGroup, MySqlLockGateOperator, MySqlLockHoldOperator
-from airflow_provider_mysqllock._wrapping import guard_task
+from airflow_provider_mysqllock._tasks.arguments import OPTIONS, check_arguments, with_defaults
+from airflow_provider_mysqllock._tasks.guards import guard_task
+from airflow_provider_mysqllock._values.parsing import Seconds, parse_timeout
 
 __all__ = ["MySqlLockTaskGroup"]
 

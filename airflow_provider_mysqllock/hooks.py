@@ -12,14 +12,15 @@ from airflow.sdk import conf
 from airflow.sdk.exceptions import AirflowSkipException, DownstreamTasksSkipped
 
 from airflow_provider_mysqllock import _airflow
-from airflow_provider_mysqllock._core import handles, inspection, options
-from airflow_provider_mysqllock._core.endpoint import Endpoint, normalise_extra
-from airflow_provider_mysqllock._core.inspection import Holder, TaskIdentity
-from airflow_provider_mysqllock._core.interrupts import shielded
-from airflow_provider_mysqllock._core.locker import Locker
-from airflow_provider_mysqllock._core.names import LockName, Names, parse_name, parse_names
-from airflow_provider_mysqllock._core.options import Seconds
-from airflow_provider_mysqllock._core.session import Session, Settings
+from airflow_provider_mysqllock._core.lock import holders, options
+from airflow_provider_mysqllock._core.lock.locker import Locker
+from airflow_provider_mysqllock._core.lock.names import LockName, Names, parse_name, parse_names
+from airflow_provider_mysqllock._core.lock.session import Session, Settings
+from airflow_provider_mysqllock._core.mysql import transactions
+from airflow_provider_mysqllock._core.mysql.endpoint import Endpoint, normalise_extra
+from airflow_provider_mysqllock._core.process.interrupts import shielded
+from airflow_provider_mysqllock._values.holder import Holder, TaskIdentity
+from airflow_provider_mysqllock._values.parsing import Seconds, parse_flag, parse_timeout
 from airflow_provider_mysqllock.errors import LockBusyError, LockError
 
 if TYPE_CHECKING:
@@ -56,7 +57,7 @@ class MySqlLockHook(MySqlHook):
     ) -> None:
         super().__init__(mysql_conn_id=options.parse_conn_id(mysql_conn_id), **kwargs)
         self.lease = configured_lease() if lease is None else options.parse_lease(lease)
-        self._force_stop = None if force_stop is None else options.parse_flag("force_stop", force_stop)
+        self._force_stop = None if force_stop is None else parse_flag("force_stop", force_stop)
         self._locker = Locker(self.lease)
         self._closes_on_exit: list[bool] = []
         weakref.finalize(self, self._locker.abandon)
@@ -93,14 +94,14 @@ class MySqlLockHook(MySqlHook):
         :raises LockError: the server gave NULL or an error. Nothing is held.
         :raises LockLostError: at the end of the block, if the lock did not hold throughout.
         """
-        return HeldLock(self, parse_names(name), options.parse_timeout("timeout", timeout))
+        return HeldLock(self, parse_names(name), parse_timeout("timeout", timeout))
 
     @shielded
     def acquire(self, name: Names, timeout: Seconds | None = 0) -> bool:
         """Like :meth:`lock`, but gives False when busy. Call :meth:`release` in a ``finally``, once for each True."""
         try:
             self._locker.acquire(
-                self._settings, parse_names(name), options.parse_timeout("timeout", timeout), force_stop=self.force_stop
+                self._settings, parse_names(name), parse_timeout("timeout", timeout), force_stop=self.force_stop
             )
         except LockBusyError:
             return False
@@ -116,21 +117,21 @@ class MySqlLockHook(MySqlHook):
 
     def holder(self, name: str) -> Holder | None:
         """Who has the lock, or ``None`` if it is free."""
-        holder_sql = inspection.holder_id_sql(parse_name(name))
+        holder_sql = holders.holder_id_sql(parse_name(name))
         marker = self._session().open_marker()
         (holder_id,) = marker.select(f"{holder_sql} a")
-        return None if holder_id is None else inspection.describe_holder(marker, holder_id)
+        return None if holder_id is None else holders.describe_holder(marker, holder_id)
 
     def transaction(self) -> AbstractContextManager[Any]:
         """Yield a cursor, and commit at the end of the block or roll back on an error.
 
         The hook's other methods join the transaction instead of committing. An inner block is a savepoint.
         """
-        return handles.transaction(self._session().transactions, self)
+        return transactions.transaction(self._session().transactions, self)
 
     def get_conn(self) -> Any:
         """The session, as a DB-API connection. Closing it rolls back what is uncommitted and keeps the session."""
-        return handles.Handle(self._session().transactions, self)
+        return transactions.Handle(self._session().transactions, self)
 
     def get_sqlalchemy_engine(self, engine_kwargs: dict[str, Any] | None = None) -> "Engine":
         """An engine whose connections are all the session."""
@@ -139,14 +140,14 @@ class MySqlLockHook(MySqlHook):
 
         return create_engine(
             URL.create("mysql+pymysql"),
-            creator=lambda: handles.GuestHandle(self._session().transactions, self),
+            creator=lambda: transactions.GuestHandle(self._session().transactions, self),
             **{**(engine_kwargs or {}), "poolclass": NullPool},
         )
 
     @contextmanager
     def _create_autocommit_connection(self, autocommit: bool = False) -> Iterator[Any]:
         shared = self._session().transactions
-        with shared.unit, handles.GuestHandle(shared, self) as handle:
+        with shared.mutex, transactions.GuestHandle(shared, self) as handle:
             handle.autocommit(autocommit)
             yield handle
 
@@ -170,7 +171,7 @@ class MySqlLockHook(MySqlHook):
             # Airflow logs the parse error and gives no extras, which would drop a demand for TLS.
             raise ValueError(f"Connection {self.get_conn_id()!r}: its extras are not valid JSON.")
         password, port = connection.password, connection.port
-        if options.parse_flag("iam", normalise_extra(extra).get("iam", False)):
+        if parse_flag("iam", normalise_extra(extra).get("iam", False)):
             password, port = self.get_iam_token(connection)
         return Endpoint.parse(
             self.get_conn_id(),

@@ -5,7 +5,7 @@ from urllib.parse import urlencode
 
 from airflow.sdk import BaseOperatorLink
 
-from airflow_provider_mysqllock._urls import PAGE_ROUTE, ui_path
+from airflow_provider_mysqllock._airflow.urls import PAGE_ROUTE, ui_path
 
 
 class MySqlLockLink(BaseOperatorLink):

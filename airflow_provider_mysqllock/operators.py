@@ -8,9 +8,10 @@ from typing import Any, TypeVar, Unpack, overload
 from airflow.providers.standard.operators.python import PythonOperator
 from airflow.sdk import BaseOperator, Context, XComArg
 
-from airflow_provider_mysqllock import _refusals
 from airflow_provider_mysqllock._airflow import wrapping
-from airflow_provider_mysqllock._arguments import (
+from airflow_provider_mysqllock._core.lock.options import DEFAULT_CONN_ID, LockOptions
+from airflow_provider_mysqllock._tasks import refusals
+from airflow_provider_mysqllock._tasks.arguments import (
     OPTIONS,
     LockArguments,
     check_arguments,
@@ -18,8 +19,8 @@ from airflow_provider_mysqllock._arguments import (
     renderable,
     with_defaults,
 )
-from airflow_provider_mysqllock._core.options import DEFAULT_CONN_ID, LockOptions, Seconds
-from airflow_provider_mysqllock._wrapping import Guarded, guard_task
+from airflow_provider_mysqllock._tasks.guards import Guarded, guard_task
+from airflow_provider_mysqllock._values.parsing import Seconds
 
 __all__ = ["MySqlLockMixin", "MySqlLockOperator", "locked"]
 
@@ -39,7 +40,7 @@ class _TakeLock:
 
     def __call__(self, task: Any, context: Context, work: Callable[[], T]) -> T:
         # Here, so that parsing a DAG loads no driver.
-        from airflow_provider_mysqllock._guard import run_locked
+        from airflow_provider_mysqllock._tasks.locking import run_locked
 
         name, conn_id = (getattr(task, field) for field in self.fields)
         return run_locked(task, context, work, name=name, conn_id=conn_id, options=self.options)
@@ -85,7 +86,7 @@ class MySqlLockMixin(Guarded, BaseOperator, mixin=True):
         wrapping.initialise(super().__init__, kwargs)
         vars(self).update(lock_name=renderable(lock_name), mysql_conn_id=mysql_conn_id, _guards=(*self._guards, guard))
         _unlist_if_plain(self, "mysql_conn_id", mysql_conn_id)
-        _refusals.check(self)
+        refusals.check(self)
 
     @classmethod
     def partial(cls, **kwargs: Any) -> Any:

@@ -7,13 +7,13 @@ from urllib.parse import quote
 from airflow.listeners import hookimpl
 from airflow.sdk.plugins_manager import AirflowPlugin
 
-from airflow_provider_mysqllock._urls import APP_PREFIX, PAGE_ROUTE, ui_path
+from airflow_provider_mysqllock._airflow.urls import APP_PREFIX, PAGE_ROUTE, ui_path
 
 log = logging.getLogger(__name__)
 
 
 async def _app(scope: Any, receive: Any, send: Any) -> None:
-    from airflow_provider_mysqllock._ui import app
+    from airflow_provider_mysqllock._monitor.web import app
 
     await app(scope, receive, send)
 
@@ -32,7 +32,7 @@ class _RunListener:
     @hookimpl
     def on_dag_run_success(self, dag_run: Any) -> None:
         try:
-            from airflow_provider_mysqllock._notes import note_skips
+            from airflow_provider_mysqllock._monitor.notes import note_skips
 
             note_skips(dag_run)
         except Exception as error:  # Or the listeners after this one would not be called.

@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 import pendulum
 import pymysql
 
-from airflow_provider_mysqllock._core.options import Seconds, parse_timeout
-from airflow_provider_mysqllock._core.session import Session
+from airflow_provider_mysqllock._core.lock.session import Session
 from airflow_provider_mysqllock._serials import SerialNumberError
 from airflow_provider_mysqllock._serials.issuing import Issue
 from airflow_provider_mysqllock._serials.one_trip import OneTrip
@@ -18,6 +17,7 @@ from airflow_provider_mysqllock._serials.rows import Batch, Row
 from airflow_provider_mysqllock._serials.sources import CounterRow, LargestRow
 from airflow_provider_mysqllock._serials.sql import Link, TableName, parse_identifier, quote
 from airflow_provider_mysqllock._serials.table import Table
+from airflow_provider_mysqllock._values.parsing import Seconds, parse_timeout
 from airflow_provider_mysqllock.hooks import MySqlLockHook
 
 __all__ = ["SerialNumberError", "SerialNumbers"]
@@ -114,7 +114,7 @@ class SerialNumbers:
     ) -> Iterator[tuple[list[str], Any]]:
         once_columns = batch.parse_once_per(once_per)
         session = _session_of(hook)
-        with session.transactions.unit:
+        with session.transactions.mutex:
             if session.transactions.is_open():
                 raise SerialNumberError(
                     "A serial number needs a transaction of its own, and one is open on this hook. Commit or roll "

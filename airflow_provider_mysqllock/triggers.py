@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Any
 from airflow.triggers.base import BaseTrigger, TriggerEvent
 from asgiref.sync import sync_to_async
 
-from airflow_provider_mysqllock._core.names import describe, parse_names
-from airflow_provider_mysqllock._core.options import parse_timeout
+from airflow_provider_mysqllock._core.lock.names import describe, parse_names
+from airflow_provider_mysqllock._values.parsing import parse_timeout
 from airflow_provider_mysqllock.errors import LockError
 
 if TYPE_CHECKING:
-    from airflow_provider_mysqllock._core.endpoint import Endpoint
+    from airflow_provider_mysqllock._core.mysql.endpoint import Endpoint
 
 
 class MySqlLockTrigger(BaseTrigger):
@@ -56,12 +56,12 @@ class MySqlLockTrigger(BaseTrigger):
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
         endpoint = await sync_to_async(self._endpoint)()
-        from airflow_provider_mysqllock import _waitlist
+        from airflow_provider_mysqllock._core.lock import waitlist
 
         deadline = math.inf if self.deadline is None else self.deadline
         timeout = parse_timeout("timeout", self.timeout)
-        waiter = _waitlist.Waiter(parse_names(self.lock_names), self.run_key, self.since, deadline, timeout)
-        _waitlist.join(endpoint, waiter)
+        waiter = waitlist.Waiter(parse_names(self.lock_names), self.run_key, self.since, deadline, timeout)
+        waitlist.join(endpoint, waiter)
         self.log.info("Watching %s.", describe(waiter.names))
         try:
             in_turn = await asyncio.wrap_future(waiter.woken)

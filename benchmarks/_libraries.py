@@ -19,8 +19,8 @@ from django.db import connections
 from django_mysql.locks import Lock as DjangoLock
 from tooz import coordination
 
-from airflow_provider_mysqllock._core.lease import heartbeat_interval
-from airflow_provider_mysqllock._core.options import DEFAULT_LEASE
+from airflow_provider_mysqllock._core.lock.lease import heartbeat_interval
+from airflow_provider_mysqllock._core.lock.options import DEFAULT_LEASE
 from devstack.processes import make_hook
 from devstack.servers import Server
 

@@ -11,8 +11,8 @@ import sys
 import time
 from contextlib import ExitStack
 
-from airflow_provider_mysqllock._core.names import parse_name
-from airflow_provider_mysqllock._core.record import XCOM_KEY
+from airflow_provider_mysqllock._airflow.record import XCOM_KEY
+from airflow_provider_mysqllock._core.lock.names import parse_name
 from devstack import servers
 from devstack.airflow import AirflowStack
 from devstack.runs import checked

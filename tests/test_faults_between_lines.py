@@ -9,8 +9,8 @@ from functools import partial
 
 import pytest
 
-from airflow_provider_mysqllock._core import interrupts
-from airflow_provider_mysqllock._core.names import parse_name
+from airflow_provider_mysqllock._core.lock.names import parse_name
+from airflow_provider_mysqllock._core.process import interrupts
 from airflow_provider_mysqllock.errors import LockError
 from airflow_provider_mysqllock.hooks import MySqlLockHook
 from devstack.wait import until

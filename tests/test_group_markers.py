@@ -4,7 +4,7 @@ import math
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-from airflow_provider_mysqllock._core.names import MEMBER_MARKERS, parse_names
+from airflow_provider_mysqllock._core.lock.names import MEMBER_MARKERS, parse_names
 from airflow_provider_mysqllock._groups.layout import new_token
 from airflow_provider_mysqllock.hooks import HeldLock, MySqlLockHook
 from devstack.wait import until

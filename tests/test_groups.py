@@ -15,7 +15,7 @@ from unittest.mock import ANY
 import psutil
 import pytest
 
-from airflow_provider_mysqllock._core.names import MEMBER_MARKERS, parse_name
+from airflow_provider_mysqllock._core.lock.names import MEMBER_MARKERS, parse_name
 from airflow_provider_mysqllock._groups.gate import HoldTrigger
 from devstack.runs import checked
 from devstack.wait import until

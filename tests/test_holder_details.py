@@ -11,10 +11,11 @@ import threading
 import pytest
 from markdown_it import MarkdownIt
 
-from airflow_provider_mysqllock import _publisher
-from airflow_provider_mysqllock._core import inspection, survey, waiting
-from airflow_provider_mysqllock._core.names import parse_name
-from airflow_provider_mysqllock._notes import with_skips
+from airflow_provider_mysqllock._core.lock import holders, survey, waiting
+from airflow_provider_mysqllock._core.lock.names import parse_name
+from airflow_provider_mysqllock._monitor.notes import with_skips
+from airflow_provider_mysqllock._tasks import publisher as _publisher
+from airflow_provider_mysqllock._values.holder import duration
 from airflow_provider_mysqllock.errors import LockBusyError
 from airflow_provider_mysqllock.hooks import MySqlLockHook
 from devstack import servers
@@ -51,13 +52,13 @@ def test_a_session_of_another_account_is_known_by_its_id_alone(hook, server, loc
 
 def test_a_stamp_tells_for_how_long_until_its_session_ends(hook, foreign, lock_name):
     with survey.connect(hook._endpoint(), 30) as wire:
-        inspection.stamp(wire, foreign.thread_id(), 3 * 3600 + 5 * 60)
+        holders.stamp(wire, foreign.thread_id(), 3 * 3600 + 5 * 60)
         assert str(hook.holder(lock_name)).endswith(", for 3 h 5 min)")
     until(lambda: hook.holder(lock_name).held_seconds is None)
 
 
 def test_an_idle_foreign_holder_is_said_to_be(hook, foreign, lock_name, monkeypatch):
-    monkeypatch.setattr(inspection, "_NOTABLY_IDLE", 1)
+    monkeypatch.setattr(holders, "_NOTABLY_IDLE", 1)
     until(lambda: "idle for" in str(hook.holder(lock_name)), interval=0.2)
 
 
@@ -65,7 +66,7 @@ def test_an_idle_foreign_holder_is_said_to_be(hook, foreign, lock_name, monkeypa
     ("seconds", "text"), [(-1, "0 s"), (59.9, "59 s"), (60, "1 min"), (3599, "59 min"), (90_000, "25 h 0 min")]
 )
 def test_durations(seconds, text):
-    assert inspection.duration(seconds) == text
+    assert duration(seconds) == text
 
 
 def test_a_survey_reads_more_locks_than_one_query_takes(hook, server, lock_name):

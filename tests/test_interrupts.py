@@ -9,7 +9,7 @@ from contextlib import suppress
 import pytest
 from holders import owner
 
-from airflow_provider_mysqllock._core import interrupts
+from airflow_provider_mysqllock._core.process import interrupts
 from airflow_provider_mysqllock.errors import LockLostError
 from airflow_provider_mysqllock.hooks import MySqlLockHook
 

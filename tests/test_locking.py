@@ -11,7 +11,7 @@ import pendulum
 import pytest
 from holders import is_waited_for, owner
 
-from airflow_provider_mysqllock._core.names import parse_name
+from airflow_provider_mysqllock._core.lock.names import parse_name
 from airflow_provider_mysqllock.errors import LockBusyError, LockError
 from airflow_provider_mysqllock.hooks import MySqlLockHook, get_current_lock
 from devstack.wait import until

@@ -26,11 +26,10 @@ from airflow.models.dagrun import DagRun, DagRunNote
 from airflow.utils.sqlalchemy import prohibit_commit
 from sqlalchemy.orm import scoped_session, sessionmaker
 
-from airflow_provider_mysqllock import _overview
 from airflow_provider_mysqllock._airflow import metadata
-from airflow_provider_mysqllock._core.names import parse_name
-from airflow_provider_mysqllock._core.record import XCOM_KEY
-from airflow_provider_mysqllock._overview import connections, gather
+from airflow_provider_mysqllock._airflow.record import XCOM_KEY
+from airflow_provider_mysqllock._core.lock.names import parse_name
+from airflow_provider_mysqllock._monitor.overview import connections, gather
 from devstack.wait import until
 
 POSTGRES_URL = os.environ.get("TEST_POSTGRES_URL")
@@ -273,7 +272,7 @@ def test_a_secrets_backend_that_hangs_keeps_few_threads_and_is_read_again_later(
     monkeypatch.setattr(metadata, "connection", slowly)
     try:
         with monkeypatch.context() as impatient:
-            impatient.setattr(_overview, "_DEADLINE", 0.01)
+            impatient.setattr("airflow_provider_mysqllock._monitor.overview._DEADLINE", 0.01)
             assert all("did not answer" in gather([held.conn_id]).servers[0].error for _ in range(40))
         assert 0 < len(asked) <= 2 * connections.READERS
     finally:
@@ -285,8 +284,8 @@ def test_a_secrets_backend_that_hangs_keeps_few_threads_and_is_read_again_later(
 def test_a_secrets_backend_that_hangs_does_not_keep_a_command_from_exiting():
     script = """
 import threading
-from airflow_provider_mysqllock import _overview
-_overview.metadata.connection = lambda conn_id: threading.Event().wait()
-print(_overview._ask_all([], {"hung": []}))
+from airflow_provider_mysqllock._monitor import overview
+overview.metadata.connection = lambda conn_id: threading.Event().wait()
+print(overview._ask_all([], {"hung": []}))
 """
     assert "did not answer" in subprocess.check_output([sys.executable, "-c", script], text=True, timeout=60)

@@ -8,7 +8,7 @@ from holders import owner
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from airflow_provider_mysqllock._core.names import MEMBER_MARKERS, parse_name, parse_names, run_tag_prefix
+from airflow_provider_mysqllock._core.lock.names import MEMBER_MARKERS, parse_name, parse_names, run_tag_prefix
 from airflow_provider_mysqllock.hooks import MySqlLockHook
 
 

@@ -10,7 +10,9 @@ import test_healthy_work
 import test_process_death
 from holders import Successor, deaf, owner, slow_to_stop
 
-from airflow_provider_mysqllock._core import forks, interrupts, lease, session, wire
+from airflow_provider_mysqllock._core.lock import lease, session
+from airflow_provider_mysqllock._core.mysql import connection
+from airflow_provider_mysqllock._core.process import forks, interrupts
 from devstack.wait import until
 
 
@@ -56,7 +58,7 @@ def test_without_repeats_work_that_swallows_the_interrupt_goes_on(hold):
 
 
 def without_the_interrupt():
-    interrupts.knock = lambda target: None
+    interrupts.signal_thread = lambda target: None
 
 
 def test_without_the_interrupt_the_work_goes_on(hold):
@@ -143,6 +145,8 @@ def test_without_the_tls_check_a_password_would_travel_in_the_clear(monkeypatch,
     from airflow_provider_mysqllock.hooks import MySqlLockHook
     from devstack import servers
 
-    monkeypatch.setattr(wire.Wire, "_tls_required", property(lambda self: False, lambda self, _: None), raising=False)
+    monkeypatch.setattr(
+        connection.Connection, "_tls_required", property(lambda self: False, lambda self, _: None), raising=False
+    )
     with servers.mysql(tls=False) as plain, MySqlLockHook(make_conn(plain, ssl_mode="REQUIRED")) as hook:
         assert hook.get_first("SHOW STATUS LIKE 'Ssl_cipher'")[1] == ""

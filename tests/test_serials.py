@@ -10,7 +10,7 @@ import pymysql
 import pytest
 from serials_support import APRIL, Ledger, april
 
-from airflow_provider_mysqllock._core.wire import Wire
+from airflow_provider_mysqllock._core.mysql.connection import Connection
 from airflow_provider_mysqllock.errors import LockLostError
 from airflow_provider_mysqllock.hooks import MySqlLockHook
 from airflow_provider_mysqllock.serials import SerialNumberError
@@ -362,9 +362,9 @@ class TestCounter:
             server.sql(f"DELETE FROM {counted.counters}")
 
     def test_later_numbers_take_one_round_trip(self, counted, hook, monkeypatch):
-        serials, requests, send = counted.serials(), [], Wire._execute_command
+        serials, requests, send = counted.serials(), [], Connection._execute_command
         serials.insert(hook, {}, date=APRIL)
-        monkeypatch.setattr(Wire, "_execute_command", lambda *args: requests.append(args) or send(*args))
+        monkeypatch.setattr(Connection, "_execute_command", lambda *args: requests.append(args) or send(*args))
         assert [serials.insert(hook, {}, date=APRIL), *serials.insert_many(hook, [{}] * 2, date=APRIL)] == april(
             2, 3, 4
         )

@@ -274,7 +274,7 @@ def test_work_in_another_thread_is_interrupted_too(conn_id, server, lock_name, s
     until(lambda: ticks)
     successor = Successor(server, lock_name)
     # Killing the marker leaves the statement running, so that it has to be cancelled.
-    from airflow_provider_mysqllock._core.names import parse_name
+    from airflow_provider_mysqllock._core.lock.names import parse_name
 
     server.sql(f"KILL {owner(server, parse_name(lock_name).companion('work') if statement else lock_name)}")
     thread.join(10)

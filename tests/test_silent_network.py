@@ -64,7 +64,7 @@ def test_long_work_and_a_long_wait_outlast_a_low_wait_timeout_and_an_impatient_p
 
 
 def test_heartbeats_come_every_ten_seconds_however_long_the_lease():
-    from airflow_provider_mysqllock._core.lease import heartbeat_interval
+    from airflow_provider_mysqllock._core.lock.lease import heartbeat_interval
 
     assert heartbeat_interval(300) == heartbeat_interval(86_400) == 10
 

@@ -6,8 +6,8 @@ import time
 import pytest
 from rivals import held
 
-from airflow_provider_mysqllock import _waitlist
-from airflow_provider_mysqllock._core.names import parse_name, run_tag_prefix
+from airflow_provider_mysqllock._core.lock import waitlist as _waitlist
+from airflow_provider_mysqllock._core.lock.names import parse_name, run_tag_prefix
 from airflow_provider_mysqllock.triggers import MySqlLockTrigger
 from devstack.wait import until
 
@@ -17,7 +17,7 @@ def no_waitlist_outlives_its_test(monkeypatch):
     monkeypatch.setattr(_waitlist, "TURN", 2)
     yield
     for waitlist in list(_waitlist._waitlists.values()):
-        waitlist._wire.sever("was ended by the test")
+        waitlist._conn.sever("was ended by the test")
     until(lambda: not _waitlist._waitlists)
 
 
@@ -106,7 +106,7 @@ def test_a_cancelled_trigger_takes_no_turn_and_the_last_one_closes_the_session(s
             await waiting(1)
             (waitlist,) = _waitlist._waitlists.values()
             trigger.cancel()
-            await eventually(lambda: not _waitlist._waitlists and not waitlist._wire.open)
+            await eventually(lambda: not _waitlist._waitlists and not waitlist._conn.open)
             assert not waitlist._turns
 
     asyncio.run(scenario())
@@ -153,7 +153,7 @@ def test_a_killed_session_is_an_error_for_its_waiters_and_not_for_later_ones(ser
             await waiting(2)
             await looks()
             (waitlist,) = _waitlist._waitlists.values()
-            server.sql(f"KILL {waitlist._wire.thread_id()}")
+            server.sql(f"KILL {waitlist._conn.thread_id()}")
             for event in await asyncio.wait_for(asyncio.gather(*triggers), 30):
                 assert f"session of connection {conn_id!r} failed" in event["error"]
         assert (await asyncio.wait_for(start([lock_name], conn_id), 30))["timed_out"] is False

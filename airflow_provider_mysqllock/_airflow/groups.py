@@ -8,7 +8,7 @@ from typing import Any
 from airflow.sdk import DAG, Context, TaskGroup
 
 from airflow_provider_mysqllock._airflow import in_task_process
-from airflow_provider_mysqllock._airflow.records import resumed_at
+from airflow_provider_mysqllock._airflow.reporting import resumed_at
 
 TRIGGER_TIMED_OUT = "Trigger timeout"
 """The error with which Airflow resumes a task whose trigger took too long."""

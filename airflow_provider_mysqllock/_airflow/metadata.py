@@ -20,9 +20,9 @@ from pydantic import TypeAdapter
 from sqlalchemy import and_, insert, inspect, or_, select, update
 from sqlalchemy.orm import object_session
 
-from airflow_provider_mysqllock._core.inspection import TaskIdentity
-from airflow_provider_mysqllock._core.names import LockName, parse_names
-from airflow_provider_mysqllock._core.record import XCOM_KEY, Record
+from airflow_provider_mysqllock._airflow.record import XCOM_KEY, Record
+from airflow_provider_mysqllock._core.lock.names import LockName, parse_names
+from airflow_provider_mysqllock._values.holder import TaskIdentity
 
 RECENT_TASKS = 10_000
 """Skips are looked for among this many tasks, the last to have run."""

@@ -20,7 +20,7 @@ from asgiref.sync import sync_to_async
 from airflow_provider_mysqllock import _airflow
 from airflow_provider_mysqllock._airflow import groups as airflow
 from airflow_provider_mysqllock._groups.layout import ASKED, FAILED, FINISHED, HELD, WAITING, GroupRun
-from airflow_provider_mysqllock._guard import is_deferrable
+from airflow_provider_mysqllock._tasks.locking import is_deferrable
 from airflow_provider_mysqllock.hooks import MySqlLockHook
 
 _PATIENCE = 10
@@ -34,7 +34,7 @@ def run_gate(task: Any, context: Context) -> None:
     resuming = airflow.is_resuming(context)
     if not resuming:
         run.note_opening()
-    patient = in_worker and not resuming and not run.visits
+    patient = in_worker and not resuming and not run.reschedules
     leave_at = time.monotonic() + _PATIENCE * patient
     while True:
         state = run.states(layout.hold_id).get(layout.hold_id)
@@ -92,7 +92,7 @@ def come_back_later(run: GroupRun, *, spread: float = 0) -> NoReturn:
     :param spread: up to this many seconds more, so that tasks which leave together come back apart.
     """
     # The scheduler fails a task that is due again before the executor has reported its exit.
-    pause = min(10 + run.visits, 30) + random.uniform(0, spread)
+    pause = min(10 + run.reschedules, 30) + random.uniform(0, spread)
     raise AirflowRescheduleException(datetime.now(UTC) + timedelta(seconds=pause))
 
 

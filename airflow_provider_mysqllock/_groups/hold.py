@@ -15,8 +15,8 @@ from airflow.sdk.exceptions import AirflowFailException, AirflowSkipException
 
 from airflow_provider_mysqllock import _airflow
 from airflow_provider_mysqllock._airflow import groups as airflow
-from airflow_provider_mysqllock._core.interrupts import interruptible, shielded
-from airflow_provider_mysqllock._core.names import LockName, parse_names
+from airflow_provider_mysqllock._core.lock.names import LockName, parse_names
+from airflow_provider_mysqllock._core.process.interrupts import interruptible, shielded
 from airflow_provider_mysqllock._groups.gate import come_back_later
 from airflow_provider_mysqllock._groups.layout import (
     ASKED,
@@ -27,10 +27,10 @@ from airflow_provider_mysqllock._groups.layout import (
     WORKING,
     Count,
     GroupRun,
+    HoldTask,
     new_token,
 )
-from airflow_provider_mysqllock._groups.tasks import MySqlLockHoldOperator
-from airflow_provider_mysqllock._guard import run_locked
+from airflow_provider_mysqllock._tasks.locking import run_locked
 from airflow_provider_mysqllock.errors import LockError, LockLostError
 from airflow_provider_mysqllock.hooks import MySqlLockHook, get_current_lock
 
@@ -85,7 +85,7 @@ def _had_begun(run: GroupRun) -> bool:
 def _crowds_the_run(run: GroupRun) -> bool:
     """Whether too many hold tasks run. With all of the run's slots, they would wait for members that cannot start."""
     dag = run.context["dag"]
-    depths = {task.task_id: task.layout.depth for task in dag.tasks if isinstance(task, MySqlLockHoldOperator)}
+    depths = {task.task_id: task.layout.depth for task in dag.tasks if isinstance(task, HoldTask)}
     deepest = max(depths.values())
     # Outer groups leave room for inner ones, without which they cannot end.
     room = max(dag.max_active_tasks // 2, deepest) - (deepest - run.layout.depth)

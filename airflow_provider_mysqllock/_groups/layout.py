@@ -9,8 +9,8 @@ from airflow.sdk import Context
 
 from airflow_provider_mysqllock import _airflow
 from airflow_provider_mysqllock._airflow import groups as airflow
-from airflow_provider_mysqllock._core.names import LockName, parse_name
-from airflow_provider_mysqllock._core.options import LockOptions
+from airflow_provider_mysqllock._core.lock.names import LockName, parse_name
+from airflow_provider_mysqllock._core.lock.options import LockOptions
 
 FAILED = ("failed", "upstream_failed")
 FINISHED = ("success", "skipped", "removed", *FAILED)
@@ -53,6 +53,12 @@ class Layout:
     max_idle: float
 
 
+class HoldTask:
+    """The base of the operator that holds a group's lock."""
+
+    layout: Layout
+
+
 class GroupRun:
     """A group in the running task's DAG run."""
 
@@ -60,7 +66,7 @@ class GroupRun:
         self.layout = layout
         self.context = context
         self.dag_id, self.run_id = context["ti"].dag_id, context["ti"].run_id
-        self.visits = context.get("task_reschedule_count") or 0
+        self.reschedules = context.get("task_reschedule_count") or 0
         """How often the running try has been rescheduled."""
 
     def states(self, *task_ids: str) -> dict[str, str | None]:

@@ -13,21 +13,20 @@ from airflow.sdk.exceptions import AirflowFailException
 
 from airflow_provider_mysqllock._airflow import groups as airflow
 from airflow_provider_mysqllock._airflow import in_task_process
-from airflow_provider_mysqllock._core.names import LockName, parse_name, parse_names
-from airflow_provider_mysqllock._core.session import HolderGoneError
+from airflow_provider_mysqllock._core.lock.names import LockName, parse_name, parse_names
+from airflow_provider_mysqllock._core.lock.session import HolderGoneError
 from airflow_provider_mysqllock._groups.gate import come_back_later, no_lock, skipped
-from airflow_provider_mysqllock._groups.layout import FINISHED, HELD, UNFINISHED, GroupRun, Layout, new_token
+from airflow_provider_mysqllock._groups.layout import FINISHED, HELD, UNFINISHED, GroupRun, HoldTask, Layout, new_token
 from airflow_provider_mysqllock._groups.stay import stay_on_worker
-from airflow_provider_mysqllock._groups.tasks import MySqlLockHoldOperator
-from airflow_provider_mysqllock._guard import run_locked
-from airflow_provider_mysqllock._membership import covered
+from airflow_provider_mysqllock._tasks.locking import run_locked
+from airflow_provider_mysqllock._tasks.membership import covered
 from airflow_provider_mysqllock.errors import LockLostError
 from airflow_provider_mysqllock.hooks import configured_lease, get_current_lock
 
 log = logging.getLogger(__name__)
 
 _RAN = ("success", "failed")
-_VISITS_BEFORE_REFUSING = 5
+_RESCHEDULES_BEFORE_REFUSING = 5
 """About a minute, in which someone who clears one task at a time gets to the hold task."""
 
 
@@ -60,7 +59,7 @@ def run_member(layout: Layout, task: BaseOperator, context: Context, work: Calla
     # Airflow runs a teardown even in a run marked failed. Marking skips a hold task that was waiting for its retry.
     cleans_up = task.is_teardown and opened and (hold != "skipped" or run.count(layout.working_ids, _RAN) > 0)
     if hold == "success" or (hold in FINISHED and (cleared or cleans_up)):
-        if isinstance(task, MySqlLockHoldOperator):  # It must not keep this lock from its own members.
+        if isinstance(task, HoldTask):  # It must not keep this lock from its own members.
             return work()
         if not cleans_up:
             _refuse_unless_last(run, task)
@@ -114,7 +113,7 @@ def _refuse_unless_last(run: GroupRun, task: BaseOperator) -> None:
         f"Several tasks of group {layout.group_id!r} are to run, but {layout.hold_id!r} has ended, so others could "
         "take the lock between them."
     )
-    if run.visits < _VISITS_BEFORE_REFUSING:
+    if run.reschedules < _RESCHEDULES_BEFORE_REFUSING:
         log.warning("%s Clear %r too, or this task will fail.", problem, layout.hold_id)
         come_back_later(run)
     raise AirflowFailException(f"{problem} Clear them again and then {layout.hold_id!r}, or clear the whole group.")

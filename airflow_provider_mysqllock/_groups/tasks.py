@@ -6,15 +6,14 @@ from typing import Any
 
 from airflow.sdk import BaseOperator, Context
 
-from airflow_provider_mysqllock._groups.layout import Layout
-from airflow_provider_mysqllock._wrapping import Guarded
+from airflow_provider_mysqllock._groups.layout import HoldTask, Layout
+from airflow_provider_mysqllock._tasks.guards import Guarded
 
 
-class MySqlLockHoldOperator(Guarded, BaseOperator):
+class MySqlLockHoldOperator(HoldTask, Guarded, BaseOperator):
     """Holds a group's lock until the group's tasks have ended."""
 
     template_fields: Sequence[str] = ("lock_name", "mysql_conn_id")
-    layout: Layout
 
     def __init__(self, *, lock_name: Any, mysql_conn_id: Any, **kwargs: Any) -> None:
         super().__init__(**kwargs)

@@ -8,8 +8,8 @@ import time
 import pymysql
 from pymysql.constants import ER
 
-from airflow_provider_mysqllock._core.names import parse_name
-from airflow_provider_mysqllock._core.wire import has_code
+from airflow_provider_mysqllock._core.lock.names import parse_name
+from airflow_provider_mysqllock._core.mysql.connection import has_code
 from airflow_provider_mysqllock._serials import SerialNumberError
 from airflow_provider_mysqllock._serials.catalog import describe
 from airflow_provider_mysqllock._serials.pattern import Series

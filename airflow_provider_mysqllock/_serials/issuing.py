@@ -10,7 +10,7 @@ import pymysql
 import tenacity
 from pymysql.constants import ER
 
-from airflow_provider_mysqllock._core.wire import has_code
+from airflow_provider_mysqllock._core.mysql.connection import has_code
 from airflow_provider_mysqllock._serials import SerialNumberError, once
 from airflow_provider_mysqllock._serials.pattern import Series
 from airflow_provider_mysqllock._serials.rows import Batch

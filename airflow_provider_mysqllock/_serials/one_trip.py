@@ -9,9 +9,9 @@ from typing import NamedTuple
 import pymysql
 from pymysql.constants import ER
 
-from airflow_provider_mysqllock._core.handles import Handle
-from airflow_provider_mysqllock._core.session import Session
-from airflow_provider_mysqllock._core.wire import has_code
+from airflow_provider_mysqllock._core.lock.session import Session
+from airflow_provider_mysqllock._core.mysql.connection import has_code
+from airflow_provider_mysqllock._core.mysql.transactions import Handle
 from airflow_provider_mysqllock._serials.pattern import Series
 from airflow_provider_mysqllock._serials.rows import Batch
 from airflow_provider_mysqllock._serials.sources import CounterRow
@@ -44,7 +44,7 @@ class OneTrip:
         """Gives ``None``, with nothing written, where it takes a transaction of several requests."""
         link, series, count = self._link, batch.series[0], len(batch.rows)
         transactions = link.session.transactions
-        with transactions.unit:
+        with transactions.mutex:
             if batch.series_count > 1 or transactions.is_open():
                 return None
             shape = series, batch.columns, count, link.text("\\")  # The sql_mode decides how text is spelt.

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from airflow_provider_mysqllock._core.names import LockName
+from airflow_provider_mysqllock._core.lock.names import LockName
 from airflow_provider_mysqllock._serials import counter_table
 from airflow_provider_mysqllock._serials.largest import Search
 from airflow_provider_mysqllock._serials.pattern import Series

@@ -14,9 +14,10 @@ import pymysql
 from pymysql import converters
 from pymysql.constants import ER
 
-from airflow_provider_mysqllock._core.handles import Handle
-from airflow_provider_mysqllock._core.names import LockName
-from airflow_provider_mysqllock._core.session import Session
+from airflow_provider_mysqllock._core.lock.names import LockName
+from airflow_provider_mysqllock._core.lock.session import Session
+from airflow_provider_mysqllock._core.lock.sql import get_lock
+from airflow_provider_mysqllock._core.mysql.transactions import Handle
 from airflow_provider_mysqllock._serials import SerialNumberError
 
 _WAIT_SLICE = 10
@@ -69,13 +70,13 @@ class Link:
 
     def results(self, *statements: str) -> list[Any]:
         """Like :meth:`run`, but gives the result of each statement."""
-        wire = self.session.main
-        with wire.turn:
+        conn = self.session.main
+        with conn.mutex:
             self.handle.query(";".join(statements))
-            results = [wire.result]
-            while wire.result.has_next:
+            results = [conn.result]
+            while conn.result.has_next:
                 self.handle.next_result()
-                results.append(wire.result)
+                results.append(conn.result)
         return results
 
     def literal(self, value: object) -> str:
@@ -100,7 +101,7 @@ class Link:
     @contextmanager
     def holding(self, locks: Iterable[LockName], deadline: float) -> Iterator[None]:
         """Hold named locks around a transaction. They need no marker: the transaction dies with their session."""
-        wire = self.session.main
+        conn = self.session.main
         asked: list[LockName] = []
         try:
             for lock in sorted(locks):
@@ -111,13 +112,13 @@ class Link:
             # After a commit the caller must get the number, and a session that has ended holds nothing.
             with suppress(pymysql.Error):
                 if asked:
-                    wire.rows("DO " + ",".join(f"RELEASE_LOCK({lock.sql})" for lock in asked))
+                    conn.rows("DO " + ",".join(f"RELEASE_LOCK({lock.sql})" for lock in asked))
 
     def _take(self, lock: LockName, deadline: float) -> None:
         while True:
-            self.session.fence()
+            self.session.ensure_usable()
             left = deadline - time.monotonic()
-            if self.session.main.get_lock(lock, min(left, _WAIT_SLICE)):
+            if get_lock(self.session.main, lock, min(left, _WAIT_SLICE)):
                 return
             if left <= _WAIT_SLICE:
                 raise SerialNumberError(

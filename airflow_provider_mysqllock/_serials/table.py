@@ -3,7 +3,7 @@
 import string
 from collections.abc import Iterable, Iterator, Sequence
 
-from airflow_provider_mysqllock._core.names import LockName, digest
+from airflow_provider_mysqllock._core.lock.names import LockName, digest
 from airflow_provider_mysqllock._serials import SerialNumberError
 from airflow_provider_mysqllock._serials.catalog import describe
 from airflow_provider_mysqllock._serials.pattern import MAX_DIGITS, MAX_LENGTH, Series

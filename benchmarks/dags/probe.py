@@ -24,7 +24,7 @@ def before(context):
     if context["dag_run"].conf["mode"] == "warm":
         from airflow.sdk import Connection
 
-        import airflow_provider_mysqllock._guard  # noqa: F401
+        import airflow_provider_mysqllock._tasks.locking  # noqa: F401
 
         os.environ[f"AIRFLOW_CONN_{CONN_ID.upper()}"] = Connection.get(CONN_ID).as_json()
     modules.update(sys.modules)

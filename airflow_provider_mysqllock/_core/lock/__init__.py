@@ -1,0 +1,1 @@
+"""The lock protocol, with all of its SQL."""

@@ -1,0 +1,104 @@
+"""Who holds a lock, as far as the server shows it to an account with no grants."""
+
+import socket
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+
+import pymysql
+
+from airflow_provider_mysqllock._core.lock.names import LockName
+from airflow_provider_mysqllock._core.mysql.connection import Connection
+from airflow_provider_mysqllock._values.holder import Holder, TaskIdentity
+
+_STAMP_BITS = range(32)
+_STAMP_WHOLE = 32  # Taken last, so that no one reads half a stamp.
+_NOTABLY_IDLE = 60
+
+
+def labels(task: TaskIdentity | None) -> dict[str, str]:
+    """Connection attributes for a session. MySQL keeps their first 512 bytes, so the keys are short."""
+    if task is None:
+        return {}
+    return {
+        "af_host": socket.gethostname(),
+        "af_map": str(task.map_index),
+        "af_try": str(task.try_number),
+        "af_dag": task.dag_id,
+        "af_task": task.task_id,
+        "af_run": task.run_id,
+    }
+
+
+def _task(attributes: Mapping[str, str]) -> TaskIdentity | None:
+    with suppress(KeyError, ValueError, TypeError):
+        return TaskIdentity(
+            attributes["af_dag"],
+            attributes["af_task"],
+            attributes["af_run"],
+            int(attributes["af_map"]),
+            int(attributes["af_try"]),
+        )
+    return None
+
+
+def holder_id_sql(name: LockName, ignore: tuple[int, int] = (0, 0)) -> str:
+    """An expression for the session that keeps a new holder out: it has the name, or failing that a marker.
+
+    :param ignore: the asker's own two sessions.
+    """
+    return (
+        f"COALESCE(NULLIF(IS_USED_LOCK({name.sql}),{ignore[0]}),"
+        f"NULLIF(IS_USED_LOCK({name.marker_sql}),{ignore[1]}),{name.any_member_sql})"
+    )
+
+
+def stamp(conn: Connection, holder_id: int, held_seconds: float) -> None:
+    """Tell other sessions since when a holder has had its lock, until ``conn`` is closed.
+
+    Named locks are all that a session can show to others with no table and no grant, so each set bit of the time,
+    by the server's clock, is one.
+    """
+    ((since,),) = conn.rows(f"SELECT UNIX_TIMESTAMP()-{round(held_seconds)}")
+    bits = [*(bit for bit in _STAMP_BITS if since >> bit & 1), _STAMP_WHOLE]
+    conn.rows("DO " + ",".join(f"GET_LOCK({_stamp_sql(holder_id, bit)},0)" for bit in bits))
+
+
+def _stamp_sql(holder_id: int | str, bit: int) -> str:
+    return f"CONCAT('mysqllock:since:',{holder_id},':{bit}')"
+
+
+def describe_holder(conn: Connection, connection_id: int) -> Holder:
+    return describe_holders(conn, [connection_id])[connection_id]
+
+
+def describe_holders(conn: Connection, connection_ids: Collection[int]) -> dict[int, Holder]:
+    if not connection_ids:
+        return {}
+    ids = ",".join(f"{id_:d}" for id_ in connection_ids)
+    accounts: dict[int, tuple[str, str, int | None]] = {}
+    attributes: defaultdict[int, dict[str, str]] = defaultdict(dict)
+    held: dict[int, int] = {}
+    # A description is a courtesy: a proxy or a hardened server may refuse any of this.
+    with suppress(pymysql.Error):
+        since = "|".join(f"(IS_USED_LOCK({_stamp_sql('id', bit)}) IS NOT NULL)<<{bit}" for bit in _STAMP_BITS)
+        each_id = " UNION ALL ".join(f"SELECT {id_:d} id" for id_ in connection_ids)
+        whole = f"IS_USED_LOCK({_stamp_sql('id', _STAMP_WHOLE)})"
+        # Asked again after the bits: they go one by one too, when the session ends.
+        rows = conn.rows(f"SELECT id,UNIX_TIMESTAMP(),{since} a,{whole} b FROM ({each_id}) ids WHERE {whole}")
+        held = {id_: max(0, now - stamped) for id_, now, stamped, still in rows if still}
+    with suppress(pymysql.Error):
+        idle = f"IF(COMMAND='Sleep' AND TIME>={_NOTABLY_IDLE},TIME,NULL)"
+        rows = conn.rows(f"SELECT ID,USER,HOST,{idle} FROM information_schema.PROCESSLIST WHERE ID IN ({ids})")
+        accounts = {row[0]: row[1:] for row in rows}
+        for id_, key, value in conn.rows(
+            "SELECT PROCESSLIST_ID,ATTR_NAME,ATTR_VALUE FROM performance_schema.session_account_connect_attrs"
+            f" WHERE PROCESSLIST_ID IN ({ids}) AND ATTR_NAME LIKE 'af%'"
+        ):
+            attributes[id_][key] = value
+    holders = {}
+    for id_ in connection_ids:
+        user, host, idle_seconds = accounts.get(id_, (None, None, None))
+        host = attributes[id_].get("af_host", host)
+        holders[id_] = Holder(id_, user, host, _task(attributes[id_]), held.get(id_), idle_seconds)
+    return holders

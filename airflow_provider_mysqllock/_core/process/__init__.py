@@ -1,0 +1,1 @@
+"""How the work under a lock is found and stopped. Nothing in here knows of MySQL."""

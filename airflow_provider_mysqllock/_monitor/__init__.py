@@ -1,0 +1,1 @@
+"""What people see of the locks: the page, the commands and the notes of runs."""

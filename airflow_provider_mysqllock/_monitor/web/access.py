@@ -1,0 +1,77 @@
+"""Cut an overview down to what one user may see."""
+
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+from airflow.api_fastapi.app import get_auth_manager
+from airflow.api_fastapi.auth.managers.models.resource_details import ConnectionDetails, DagAccessEntity, DagDetails
+from airflow.models.connection import Connection
+from airflow.models.dag import DagModel
+
+from airflow_provider_mysqllock._airflow.metadata import team_of
+from airflow_provider_mysqllock._monitor.overview.model import Lock, Overview, Party, Server
+
+
+class Access:
+    """For one request."""
+
+    def __init__(self, user: Any) -> None:
+        self._user = user
+        self.may_read_dag = cache(self._may_read_dag)
+        self.may_read_connection = cache(self._may_read_connection)
+
+    def _may_read_dag(self, dag_id: str) -> bool:
+        """As Airflow decides for the DAG's task instances."""
+        details = DagDetails(id=dag_id, team_name=team_of(DagModel, dag_id))
+        return get_auth_manager().is_authorized_dag(
+            method="GET", access_entity=DagAccessEntity.TASK_INSTANCE, details=details, user=self._user
+        )
+
+    def _may_read_connection(self, conn_id: str) -> bool:
+        details = ConnectionDetails(conn_id=conn_id, team_name=team_of(Connection, conn_id))
+        return get_auth_manager().is_authorized_connection(method="GET", details=details, user=self._user)
+
+    def restrict(self, overview: Overview) -> Overview:
+        skips = [
+            replace(skip, holder=skip.holder and self._party(skip.holder))
+            for skip in overview.skips
+            if not self._party(skip.skipped).hidden
+        ]
+        known = {(skip.conn_id, skip.key) for skip in skips}
+        locks = [
+            lock
+            for lock in map(self._lock, overview.locks)
+            if overview.focus or (lock.conn_id, lock.key) in known or self._may_know_of(lock)
+        ]
+        return replace(
+            overview,
+            servers=list(map(self._server, overview.servers)),
+            locks=locks,
+            skips=skips,
+            unlisted=[one for one in overview.unlisted if self.may_read_dag(one.dag_id)],
+        )
+
+    def _may_know_of(self, lock: Lock) -> bool:
+        """A name is a detail too. Another program's lock belongs to no DAG, so it goes with the connection."""
+        if any(party.task for party in lock.parties):
+            return True
+        return not any(party.hidden for party in lock.parties) and self.may_read_connection(lock.conn_id)
+
+    def _lock(self, lock: Lock) -> Lock:
+        return replace(
+            lock,
+            holder=lock.holder and self._party(lock.holder),
+            members=list(map(self._party, lock.members)),
+            waiters=list(map(self._party, lock.waiters)),
+        )
+
+    def _party(self, party: Party) -> Party:
+        if party.task and not self.may_read_dag(party.task.dag_id):
+            return Party(since=party.since, deferred=party.deferred, hidden=True)
+        return party
+
+    def _server(self, server: Server) -> Server:
+        if server.error and not self.may_read_connection(server.conn_id):  # It names the host and the account.
+            return replace(server, error="Someone who may read the connection sees why.")
+        return server

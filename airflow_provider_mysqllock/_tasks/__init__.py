@@ -1,0 +1,1 @@
+"""What a locked task does around its work: its arguments, its wait, its outcome and its reports."""
