@@ -23,7 +23,9 @@ from airflow.sdk import DAG, BaseOperator, BaseOperatorLink, TaskGroup, task
 from airflow.sdk.exceptions import TaskDeferralError
 from airflow.serialization.serialized_objects import DagSerialization
 
+from airflow_provider_mysqllock._tasks.guards import is_locked
 from airflow_provider_mysqllock.errors import PerRunLockNameWarning
+from airflow_provider_mysqllock.groups import MySqlLockTaskGroup
 from airflow_provider_mysqllock.links import LOCK_LINKS
 from airflow_provider_mysqllock.operators import MySqlLockMixin, MySqlLockOperator, locked
 from airflow_provider_mysqllock.operators import locked as alone
@@ -93,6 +95,26 @@ def test_a_locked_operator_is_the_same_task_of_the_same_kind(dag):
     assert isinstance(plain, BashOperator)
     assert plain.template_fields == (*BashOperator.template_fields, "mysql_lock_name")
     assert "mysql_lock_name" not in bash("other").template_fields
+
+
+def test_is_locked_knows_every_front_and_a_groups_members(dag):
+    def identity(x=0):
+        return x
+
+    bash("plain")
+    mapped_bash("plain_mapped")
+    task(identity, task_id="plain_decorated").expand(x=[1])
+    locked(bash("own"), lock_name="a")
+    locked(mapped_bash("own_mapped"), lock_name="a")
+    LockedBash(task_id="own_mixed", bash_command="true", lock_name="a")
+    LockedBash.partial(task_id="own_mixed_mapped", lock_name="a").expand(bash_command=["true"])
+    task.mysql_lock(identity, task_id="own_decorated", lock_name="a")()
+    task.mysql_lock(identity, task_id="own_decorated_mapped", lock_name="a").expand(x=[1])
+    with MySqlLockTaskGroup("g", lock_name="a"):
+        members = {bash("member").task_id, mapped_bash("mapped").task_id}
+    dag.validate()
+    expected = members | {task_id for task_id in dag.task_ids if task_id.startswith("own")}
+    assert {operator.task_id for operator in dag.tasks if is_locked(operator)} == expected
 
 
 def test_serializing_changes_only_the_lock_fields_and_links():

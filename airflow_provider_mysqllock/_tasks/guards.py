@@ -129,6 +129,15 @@ def _blank(base: type) -> object:
     return object.__new__(_guarded_class(base))
 
 
+def is_locked(task: BaseOperator | MappedOperator) -> bool:
+    """Whether the task works under a lock: one of its own, or that of a group that it is a member of."""
+    if isinstance(task, Guarded):
+        return bool(task._guards)
+    # A mapped operator has no guards yet. They are waiting for it, or come with its class.
+    operator_class: Any = task.operator_class
+    return isinstance(task, _GuardedMapped) or (issubclass(operator_class, Guarded) and operator_class._must_stay)
+
+
 def guard_task(
     task: Task, guard: Guard, *, must_stay: bool, innermost: bool = False, fields: Mapping[str, Any] = {}
 ) -> Task:
