@@ -3,8 +3,9 @@
 import sys
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 from airflow.providers.mysql.hooks.mysql import MySqlHook
@@ -13,9 +14,11 @@ from airflow.sdk.exceptions import AirflowSkipException, DownstreamTasksSkipped
 
 from airflow_provider_mysqllock import _airflow
 from airflow_provider_mysqllock._core.lock import holders, options
+from airflow_provider_mysqllock._core.lock.claims import Exclusive
 from airflow_provider_mysqllock._core.lock.locker import Locker
-from airflow_provider_mysqllock._core.lock.names import LockName, Names, parse_name, parse_names
+from airflow_provider_mysqllock._core.lock.names import Names, parse_name, parse_names
 from airflow_provider_mysqllock._core.lock.session import Session, Settings
+from airflow_provider_mysqllock._core.lock.waiting import Request
 from airflow_provider_mysqllock._core.mysql import transactions
 from airflow_provider_mysqllock._core.mysql.endpoint import Endpoint, normalise_extra
 from airflow_provider_mysqllock._core.process.interrupts import shielded
@@ -94,15 +97,13 @@ class MySqlLockHook(MySqlHook):
         :raises LockError: the server gave NULL or an error. Nothing is held.
         :raises LockLostError: at the end of the block, if the lock did not hold throughout.
         """
-        return HeldLock(self, parse_names(name), parse_timeout("timeout", timeout))
+        return HeldLock(self, _request(name, timeout))
 
     @shielded
     def acquire(self, name: Names, timeout: Seconds | None = 0) -> bool:
         """Like :meth:`lock`, but gives False when busy. Call :meth:`release` in a ``finally``, once for each True."""
         try:
-            self._locker.acquire(
-                self._settings, parse_names(name), parse_timeout("timeout", timeout), force_stop=self.force_stop
-            )
+            self._locker.acquire(self._settings, _request(name, timeout), force_stop=self.force_stop)
         except LockBusyError:
             return False
         return True
@@ -162,7 +163,9 @@ class MySqlLockHook(MySqlHook):
             task = TaskIdentity(ti.dag_id, ti.task_id, ti.run_id, index, ti.try_number)
             run = _airflow.run_key(context)
         main_args = {"local_infile": self.local_infile, "init_command": self.init_command}
-        return Settings(self._endpoint(), self.lease, task, run, main_args)
+        # The session must not keep the hook alive, or a hook that was dropped would never close it.
+        fresh_endpoint = partial(_endpoint_of, weakref.ref(self))
+        return Settings(self._endpoint(), fresh_endpoint, self.lease, configured_failover_delay(), task, run, main_args)
 
     def _endpoint(self) -> Endpoint:
         connection = self.connection
@@ -187,39 +190,20 @@ class MySqlLockHook(MySqlHook):
 class HeldLock:
     """What ``with hook.lock(...)`` and :func:`get_current_lock` give. Only ``hook`` and ``names`` are public."""
 
-    def __init__(
-        self,
-        hook: MySqlLockHook,
-        names: tuple[LockName, ...],
-        timeout: float,
-        *,
-        whole_task: bool = False,
-        outwait_run: bool | None = None,
-        member_of: LockName | None = None,
-    ) -> None:
+    def __init__(self, hook: MySqlLockHook, request: Request, *, whole_task: bool = False) -> None:
         self.hook = hook
         """The hook whose session holds the lock."""
-        self._names = names
-        self._timeout = timeout
+        self._request = request
         self._whole_task = whole_task
-        self._outwait_run = whole_task if outwait_run is None else outwait_run
-        self._member_of = member_of
         self._thread = 0
 
     @property
     def names(self) -> list[str]:
-        return sorted(name.text for name in self._names)
+        return sorted(name.text for name in self._request.names)
 
     @shielded
     def __enter__(self) -> Self:
-        self.hook._locker.acquire(
-            self.hook._settings,
-            self._names,
-            self._timeout,
-            force_stop=self.hook.force_stop,
-            outwait_run=self._outwait_run,
-            member_of=self._member_of,
-        )
+        self.hook._locker.acquire(self.hook._settings, self._request, force_stop=self.hook.force_stop)
         self._thread = threading.get_ident()
         _held.append(self)
         return self
@@ -228,7 +212,34 @@ class HeldLock:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if self in _held:  # Or the hook was closed first, and has released it.
             _held.remove(self)
-            self.hook._locker.release(self._names, _failure(error), sweep=self._whole_task)
+            self.hook._locker.release(self._request.names, _failure(error), sweep=self._whole_task)
+
+
+class Internals:
+    """What the rest of this package may use of a hook. It is not for DAGs."""
+
+    def __init__(self, hook: MySqlLockHook) -> None:
+        self._hook = hook
+
+    def session(self) -> Session:
+        """The hook's session, which is opened if need be."""
+        return self._hook._session()
+
+    def open_session(self) -> Session | None:
+        """The hook's session, if it has been opened."""
+        return self._hook._locker.open_session
+
+    def endpoint(self) -> Endpoint:
+        return self._hook._endpoint()
+
+    def task_lock(self, request: Request, on_kill: Callable[[], None]) -> HeldLock:
+        """The lock around a whole task, which every thread of the task finds with :func:`get_current_lock`."""
+        self._hook._locker.on_kill = on_kill
+        return HeldLock(self._hook, request, whole_task=True)
+
+
+def internals(hook: MySqlLockHook) -> Internals:
+    return Internals(hook)
 
 
 def get_current_lock() -> HeldLock:
@@ -242,6 +253,21 @@ def get_current_lock() -> HeldLock:
 def configured_lease() -> float:
     value = conf.get("mysqllock", "lease", fallback=str(options.DEFAULT_LEASE))
     return options.parse_lease(value, "[mysqllock] lease")
+
+
+def configured_failover_delay() -> float:
+    value = conf.get("mysqllock", "failover_delay", fallback=str(options.DEFAULT_FAILOVER_DELAY))
+    return options.parse_failover_delay(value)
+
+
+def _request(name: Names, timeout: Seconds | None) -> Request:
+    return Request([Exclusive(one) for one in parse_names(name)], parse_timeout("timeout", timeout))
+
+
+def _endpoint_of(reference: "weakref.ref[MySqlLockHook]") -> Endpoint:
+    hook = reference()
+    assert hook, "Only a hook's own methods open its second connection."
+    return hook._endpoint()
 
 
 def _failure(error: BaseException | None) -> BaseException | None:

@@ -74,6 +74,6 @@ class MySqlLockTrigger(BaseTrigger):
 
     def _endpoint(self) -> "Endpoint":
         # Imported here, in a thread: it takes long enough to stall the event loop.
-        from airflow_provider_mysqllock.hooks import MySqlLockHook
+        from airflow_provider_mysqllock.hooks import MySqlLockHook, internals
 
-        return MySqlLockHook(self.mysql_conn_id, force_stop=False)._endpoint()
+        return internals(MySqlLockHook(self.mysql_conn_id, force_stop=False)).endpoint()

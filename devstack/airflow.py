@@ -30,6 +30,7 @@ _CONFIG = {
     "scheduler.scheduler_idle_sleep_time": 0.4,
     "workers.min_heartbeat_interval": 1,  # A task learns at a heartbeat that it was marked or cleared.
     "workers.execution_api_timeout": 30,
+    "mysqllock.failover_delay": 0,  # The servers have only just started.
     "api.host": HOST,
     "logging.colored_console_log": False,
 }

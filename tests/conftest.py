@@ -18,6 +18,7 @@ for inherited in [name for name in os.environ if name.startswith("AIRFLOW")]:
     del os.environ[inherited]
 AIRFLOW_HOME = os.environ["AIRFLOW_HOME"] = tempfile.mkdtemp(prefix="airflow-home-")
 os.environ["AIRFLOW__CORE__LOAD_EXAMPLES"] = "False"
+os.environ["AIRFLOW__MYSQLLOCK__FAILOVER_DELAY"] = "0"  # The servers have only just started.
 
 
 def pytest_configure(config):

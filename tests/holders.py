@@ -4,6 +4,7 @@ import subprocess
 import threading
 import time
 
+from airflow_provider_mysqllock._core.lock.names import parse_name
 from devstack import processes
 from devstack.wait import until
 
@@ -150,9 +151,11 @@ class Successor(threading.Thread):
 
 
 def is_waited_for(server, name):
-    """The connection ids that wait for a name."""
+    """The connection ids that wait for a name, or in its line."""
     rows = server.sql(
-        "SELECT ID FROM information_schema.PROCESSLIST WHERE STATE = 'User lock' AND LOCATE(%s, INFO)", [name]
+        "SELECT ID FROM information_schema.PROCESSLIST WHERE STATE IN ('User lock', 'User sleep')"
+        " AND (LOCATE(%s, INFO) OR LOCATE(%s, INFO))",
+        [name, parse_name(name).key],
     )
     return [row[0] for row in rows]
 

@@ -10,7 +10,7 @@ import test_healthy_work
 import test_process_death
 from holders import Successor, deaf, owner, slow_to_stop
 
-from airflow_provider_mysqllock._core.lock import lease, session
+from airflow_provider_mysqllock._core.lock import claims, lease, session
 from airflow_provider_mysqllock._core.mysql import connection
 from airflow_provider_mysqllock._core.process import forks, interrupts
 from devstack.wait import until
@@ -22,11 +22,7 @@ def server(mysql):
 
 
 def without_the_marker():
-    def take_marker(self, name):
-        self.held.add(name)
-        return True
-
-    session.Session.take_marker = take_marker
+    claims.Exclusive.confirm = lambda claim, session: session.admit(claim, "1")
 
 
 def test_without_the_marker_the_next_holder_overlaps(hold, server, lock_name):

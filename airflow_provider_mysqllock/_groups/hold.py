@@ -32,7 +32,7 @@ from airflow_provider_mysqllock._groups.layout import (
 )
 from airflow_provider_mysqllock._tasks.locking import run_locked
 from airflow_provider_mysqllock.errors import LockError, LockLostError
-from airflow_provider_mysqllock.hooks import MySqlLockHook, get_current_lock
+from airflow_provider_mysqllock.hooks import MySqlLockHook, get_current_lock, internals
 
 log = logging.getLogger(__name__)
 
@@ -194,7 +194,7 @@ def _outlast_members(hook: MySqlLockHook, names: Collection[LockName]) -> None:
     """
     deadline = time.monotonic() + hook.lease
     with suppress(LockError, pymysql.Error):
-        marker = hook._session().open_marker()
+        marker = internals(hook).session().open_marker()
         for name in names:
             while marker.select(f"{name.any_member_sql} a")[0] and time.monotonic() < deadline:
                 time.sleep(0.05)

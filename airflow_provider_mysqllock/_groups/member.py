@@ -13,8 +13,8 @@ from airflow.sdk.exceptions import AirflowFailException
 
 from airflow_provider_mysqllock._airflow import groups as airflow
 from airflow_provider_mysqllock._airflow import in_task_process
+from airflow_provider_mysqllock._core.lock.claims import HolderGoneError
 from airflow_provider_mysqllock._core.lock.names import LockName, parse_name, parse_names
-from airflow_provider_mysqllock._core.lock.session import HolderGoneError
 from airflow_provider_mysqllock._groups.gate import come_back_later, no_lock, skipped
 from airflow_provider_mysqllock._groups.layout import FINISHED, HELD, UNFINISHED, GroupRun, HoldTask, Layout, new_token
 from airflow_provider_mysqllock._groups.stay import stay_on_worker

@@ -16,7 +16,7 @@ from airflow_provider_mysqllock._core.lock import waitlist
 from airflow_provider_mysqllock._core.lock.names import LockName, describe, parse_name
 from airflow_provider_mysqllock._core.lock.waiting import blocker_of
 from airflow_provider_mysqllock.errors import LockBusyError, LockError
-from airflow_provider_mysqllock.hooks import MySqlLockHook
+from airflow_provider_mysqllock.hooks import MySqlLockHook, internals
 from airflow_provider_mysqllock.triggers import MySqlLockTrigger
 
 
@@ -43,14 +43,14 @@ class DeferredWait:
 
     def acquired(self) -> None:
         if self._in_turn:
-            waitlist.end_turn(self._hook._session().open_marker(), self._waiter.names[0])
+            waitlist.end_turn(internals(self._hook).session().open_marker(), self._waiter.names[0])
 
     def goes_on(self, busy: LockBusyError) -> bool:
         """Whether to wait after finding the lock busy."""
         if time.time() < self._waiter.deadline:
             return True
         try:
-            holder_id, same_run = blocker_of(self._hook._session(), parse_name(busy.lock_name))
+            holder_id, same_run = blocker_of(internals(self._hook).session(), parse_name(busy.lock_name))
         except pymysql.Error as error:
             raise LockError(f"Could not take {describe(self._waiter.names)}: {error}", busy.lock_name) from error
         if same_run or holder_id is None:  # One that has just gone may have been a sibling too.

@@ -10,14 +10,16 @@ from airflow.sdk import BaseOperator, Context, conf
 from airflow.sdk.exceptions import AirflowSkipException
 
 from airflow_provider_mysqllock._airflow import is_later_attempt, wrapping
+from airflow_provider_mysqllock._core.lock.claims import Exclusive, Member
 from airflow_provider_mysqllock._core.lock.names import LockName, parse_names
 from airflow_provider_mysqllock._core.lock.options import LockOptions, parse_conn_id
+from airflow_provider_mysqllock._core.lock.waiting import Request
 from airflow_provider_mysqllock._tasks.deferral import DeferredWait
 from airflow_provider_mysqllock._tasks.membership import own_names
 from airflow_provider_mysqllock._tasks.refusals import kill_once
 from airflow_provider_mysqllock._tasks.report import Report
 from airflow_provider_mysqllock.errors import LockBusyError
-from airflow_provider_mysqllock.hooks import HeldLock, MySqlLockHook
+from airflow_provider_mysqllock.hooks import MySqlLockHook, internals
 
 T = TypeVar("T")
 
@@ -51,7 +53,6 @@ def run_locked(
     is_retry = is_later_attempt(context)
     sql_settings = _sql_settings(task, parse_conn_id(conn_id))
     with MySqlLockHook(conn_id, lease=options.lease, **(sql_settings or {})) as hook:
-        hook._locker.on_kill = partial(kill_once, task)
         timeout = max(options.timeout, hook.lease) if is_retry else options.timeout
         wait = None
         if member_of is None:
@@ -59,7 +60,9 @@ def run_locked(
             resumed_with = getattr(task, "_lock_wait", None)
             if resumed_with or is_deferrable(options):
                 wait = DeferredWait(context, hook, names, timeout, resumed_with)
-        lock = HeldLock(hook, names, 0 if wait else timeout, whole_task=True, outwait_run=not wait, member_of=member_of)
+        claims = [Member(one, member_of) if member_of else Exclusive(one) for one in names]
+        request = Request(claims, 0 if wait else timeout, outwait_run=not wait)
+        lock = internals(hook).task_lock(request, partial(kill_once, task))
         report = Report(context, hook, names)
         acquired = False
         try:

@@ -17,12 +17,12 @@ from airflow_provider_mysqllock._airflow import reporting
 from airflow_provider_mysqllock._airflow.record import XCOM_KEY, Record, State
 from airflow_provider_mysqllock._airflow.wrapping import RESUME
 from airflow_provider_mysqllock._core.lock import holders
+from airflow_provider_mysqllock._core.lock.claims import HolderGoneError
 from airflow_provider_mysqllock._core.lock.names import LockName, describe, run_tag_prefix
-from airflow_provider_mysqllock._core.lock.session import HolderGoneError
 from airflow_provider_mysqllock._tasks.publisher import Publisher
 from airflow_provider_mysqllock._values.holder import duration
 from airflow_provider_mysqllock.errors import LockBusyError, LockLostError
-from airflow_provider_mysqllock.hooks import MySqlLockHook
+from airflow_provider_mysqllock.hooks import MySqlLockHook, internals
 from airflow_provider_mysqllock.links import MySqlLockLink
 
 log = logging.getLogger(__name__)
@@ -89,13 +89,14 @@ class Report:
 
     def _publish(self) -> bool:
         """Say that the task waits or holds, once its sessions are open. True when it has said that it holds."""
-        session, acquired_at = self._hook._locker._session, self._acquired_at
+        session, acquired_at = internals(self._hook).open_session(), self._acquired_at
         if not (session and session.marker):
             return False
         if acquired_at is None:
             record = self._record("waiting", self._asked_at)
         else:
-            record = self._record("member" if session.memberships else "holding", acquired_at)
+            is_member = any(claim.follows_another for claim in list(session.claims.values()))
+            record = self._record("member" if is_member else "holding", acquired_at)
             with suppress(pymysql.Error):  # The lease reports a session in trouble.
                 holders.stamp(session.marker, session.main_id, time.time() - acquired_at)
         tag = f"{run_tag_prefix(session.settings.run or '')}{session.main_id}"

@@ -1,28 +1,23 @@
-"""Take and release locks: nesting, lists, waiting, and what each way out has to raise."""
+"""Take and release locks: nesting, and what each way out has to raise."""
 
 import copy
 import logging
 import threading
-import time
 from collections import Counter
 from collections.abc import Callable, Sequence
-from functools import partial
 
 import pymysql
 
 from airflow_provider_mysqllock._core.lock.lease import GIVE_UP, KILL
 from airflow_provider_mysqllock._core.lock.names import LockName, describe
 from airflow_provider_mysqllock._core.lock.session import Session, Settings
-from airflow_provider_mysqllock._core.lock.sql import get_lock
-from airflow_provider_mysqllock._core.lock.waiting import Wait
+from airflow_provider_mysqllock._core.lock.waiting import Request
 from airflow_provider_mysqllock._core.process import interrupts
 from airflow_provider_mysqllock._core.process.interrupts import Interrupt, interruptible, shielded
 from airflow_provider_mysqllock._core.process.work import THREAD_PREFIX, Work
 from airflow_provider_mysqllock.errors import LockError, LockLostError
 
 log = logging.getLogger(__name__)
-
-_MARKER_POLL = 0.01
 
 
 class Locker:
@@ -46,6 +41,11 @@ class Locker:
             self._session.ensure_usable()
             return self._session
 
+    @property
+    def open_session(self) -> Session | None:
+        """The session, if one has been opened."""
+        return self._session
+
     def forget_ended_session(self) -> None:
         session = self._session
         if session and (session.ended or session.main.fault) and not self.counts:
@@ -54,37 +54,22 @@ class Locker:
             self._session = None
 
     @shielded
-    def acquire(
-        self,
-        settings: Callable[[], Settings],
-        names: Sequence[LockName],
-        timeout: float,
-        *,
-        force_stop: bool,
-        outwait_run: bool = False,
-        member_of: LockName | None = None,
-    ) -> None:
-        """Take all of the names or none.
-
-        :param outwait_run: keep waiting, past the timeout, while the holder belongs to the same DAG run.
-        :param member_of: work under the names without taking them, for as long as one session holds both them and
-            this token. Raises ``HolderGoneError`` if none does.
-        """
-        wait = Wait(timeout, outwait_run)
-        work = self._claim_work(force_stop)
+    def acquire(self, settings: Callable[[], Settings], request: Request, *, force_stop: bool) -> None:
+        """Take all of the request's names or none."""
+        names = request.names
+        work = self._own_work(force_stop)
         new = [name for name in names if name not in self.counts]
-        taken: list[LockName] = []
         try:
             interrupts.register(work)
-            session = self._take(settings, new, wait, taken, member_of)
+            session = self._take(settings, request, new)
             if not self.counts:
-                work.begin(session.sentinel if work.force_stop else None, wait.attempted_at + KILL * self._lease)
+                work.begin(session.sentinel if work.force_stop else None, request.attempted_at + KILL * self._lease)
             session.ensure_usable()
             if work.error:
                 raise work.error
             self.counts.update(names)
         except BaseException as error:
-            self._give_back(work, taken, orderly=isinstance(error, LockError | pymysql.Error))
+            self._give_back(work, new, orderly=isinstance(error, LockError | pymysql.Error))
             if isinstance(error, Interrupt) and work.error and not self._interrupt_goes_on():
                 raise work.error from None
             if isinstance(error, pymysql.Error):
@@ -96,7 +81,7 @@ class Locker:
         """Whether work runs under a lock of this process, and has not been told to stop."""
         return bool(self.counts and self._session and not self._session.ended and self._work and not self._work.error)
 
-    def _claim_work(self, force_stop: bool) -> Work:
+    def _own_work(self, force_stop: bool) -> Work:
         with self._mutex:
             if self._session and self._session.forked:
                 if self.counts:
@@ -121,14 +106,7 @@ class Locker:
             session.cancel_statement()
 
     @interruptible
-    def _take(
-        self,
-        settings: Callable[[], Settings],
-        names: list[LockName],
-        wait: Wait,
-        taken: list[LockName],
-        member_of: LockName | None,
-    ) -> Session:
+    def _take(self, settings: Callable[[], Settings], request: Request, names: list[LockName]) -> Session:
         session = self.session(settings, locking=True)
         session.work = self._work
         if names and session.transactions.is_open():
@@ -140,15 +118,10 @@ class Locker:
         session.open_marker()
         if self._work and self._work.force_stop:
             session.post_sentinel()
-        for name in names:
-            take = _polled(session.join, name, member_of) if member_of else partial(get_lock, session.main, name)
-            wait.until(session, name, take)
-            taken.append(name)
-        for name in () if member_of else names:
-            wait.until(session, name, _polled(session.take_marker, name))
+        request.take(session)
         return session
 
-    def _give_back(self, work: Work, taken: list[LockName], *, orderly: bool) -> None:
+    def _give_back(self, work: Work, names: list[LockName], *, orderly: bool) -> None:
         """Undo an acquire that failed. Unless that was in order, we cannot know all that the server granted."""
         session = self._session
         first = not self.counts
@@ -157,8 +130,8 @@ class Locker:
                 work.finish(failed=False, aborted=False)
                 work.end()
             if session and orderly and not session.ended:
-                for name in taken:
-                    session.let_go(name)
+                for name in session.claims.keys() & names:
+                    session.claims[name].release(session)
         except (pymysql.Error, LockError):
             orderly = False
         finally:
@@ -232,7 +205,7 @@ class Locker:
             if session.transactions.roll_back(f"the release of {describe(names)}", GIVE_UP * self._lease):
                 log.warning("Rolled back writes that were still uncommitted at the release of %s.", describe(names))
             for name in reversed(names):  # The first name is the one that the next holder of them all waits for.
-                session.let_go(name)
+                session.claims[name].release(session)
         except LockLostError as error:
             session.lose(str(error), names=names)
         except pymysql.Error as error:
@@ -291,14 +264,3 @@ def _linger(session: Session, work: Work) -> None:
     session.ended = session.ended or "its work was stopped"
     session.lingering = True
     threading.Thread(target=close_after_threads, name=f"{THREAD_PREFIX}linger", daemon=True).start()
-
-
-def _polled(take: Callable[..., bool], *args: LockName) -> Callable[[float], bool]:
-    """Markers are polled, because the heartbeat needs their session too. A holder that ends in order leaves none."""
-
-    def attempt(seconds: float) -> bool:
-        if seconds > 0:
-            time.sleep(min(seconds, _MARKER_POLL))
-        return take(*args)
-
-    return attempt

@@ -7,6 +7,7 @@ from airflow_provider_mysqllock._values.parsing import parse_flag, parse_seconds
 
 DEFAULT_CONN_ID = "mysql_default"
 DEFAULT_LEASE = 300
+DEFAULT_FAILOVER_DELAY = 30
 MAX_LEASE = 86_400
 
 
@@ -14,6 +15,13 @@ def parse_lease(value: object, option: str = "lease") -> float:
     seconds = parse_seconds(option, value)
     if not 1 <= seconds <= MAX_LEASE:
         raise ValueError(f"{option} must be between 1 and {MAX_LEASE} seconds, not {value!r}.")
+    return seconds
+
+
+def parse_failover_delay(value: object) -> float:
+    seconds = parse_seconds("[mysqllock] failover_delay", value)
+    if seconds and not 1 <= seconds <= MAX_LEASE:
+        raise ValueError(f"[mysqllock] failover_delay must be 0, or between 1 and {MAX_LEASE} seconds, not {value!r}.")
     return seconds
 
 

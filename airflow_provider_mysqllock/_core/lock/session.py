@@ -1,20 +1,22 @@
-"""A pair of MySQL sessions: the main one holds the names and runs the user's SQL, the other holds the markers."""
+"""A session keeps two connections alive, and stops the work when it cannot. It knows no kind of lock.
+
+The main connection holds the names and runs the user's SQL. The other holds the markers.
+"""
 
 import math
 import secrets
 import threading
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 import pymysql
 
 from airflow_provider_mysqllock._core.lock import holders
 from airflow_provider_mysqllock._core.lock.lease import GIVE_UP, Lease
 from airflow_provider_mysqllock._core.lock.names import LockName, describe, run_tag_prefix
-from airflow_provider_mysqllock._core.lock.sql import release_lock, taken
 from airflow_provider_mysqllock._core.mysql import topology
 from airflow_provider_mysqllock._core.mysql.connection import Connection
 from airflow_provider_mysqllock._core.mysql.endpoint import Endpoint
@@ -28,28 +30,39 @@ from airflow_provider_mysqllock.errors import LockError, LockLostError
 _BRIEFLY = 2
 _MARKER_ARGS = {"charset": "utf8mb4", "autocommit": True}
 _READ_ONLY = "CONCAT(@@read_only) NOT IN ('0','OFF')"  # MariaDB 12 gives a word.
+_TURNED_READ_ONLY = "the server turned read-only, so another may be the primary now"
+_MARKER_SETUP = f",sql_select_limit={2**63},time_zone='+00:00'"
 
 
-class HolderGoneError(LockLostError):
-    """A member came too late: the holder that it meant to work under no longer has the lock."""
+class Watched(Protocol):
+    """What a session needs of a claim. ``claims.Claim`` describes each part."""
+
+    name: LockName
+    follows_another: bool
+
+    @property
+    def loss(self) -> str: ...
+
+    def check_sql(self, session: "Session") -> str: ...
+
+    def refusal(self) -> LockError: ...
+
+    def release(self, session: "Session") -> None: ...
 
 
 @dataclass(frozen=True)
 class Settings:
     endpoint: Endpoint
+    fresh_endpoint: Callable[[], Endpoint]
+    """For a connection that is opened later: a password may be an IAM credential that expires."""
     lease: float
+    failover_delay: float
+    """Seconds that separate work on one server from work on the next. 0 turns the failover rules off."""
     task: TaskIdentity | None = None
     run: str | None = None
     """Equal for the tasks of one DAG run, and for no others."""
     main_args: Mapping[str, Any] = field(default_factory=dict)
     """Driver arguments that concern only the user's SQL."""
-
-
-@dataclass(frozen=True)
-class Membership:
-    token: LockName
-    """A lock that the holder took with the name, and that no later holder of the name has."""
-    marker_sql: str
 
 
 class Session:
@@ -63,10 +76,8 @@ class Session:
         self.marker: Connection | None = None
         self.sentinel: Sentinel | None = None
         self.work: Work | None = None
-        self.held: set[LockName] = set()
-        """Names that are held with their markers. It changes only in the marker's turn."""
-        self.memberships: dict[LockName, Membership] = {}
-        """Those of them that another session holds for us, while we hold a member marker."""
+        self.claims: dict[LockName, Watched] = {}
+        """The claims that stand. It changes only under the mutex of the marker's connection."""
         self.ended: str | None = None
         """Why the session may no longer be used."""
         self.forked = False
@@ -131,7 +142,7 @@ class Session:
                 self._connecting.clear()
             finally:
                 self._drop_connecting()
-            self.marker_id = self._set_up(marker, f"IS_USED_LOCK({self._proof})", f",sql_select_limit={2**63}")
+            self.marker_id = self._set_up(marker, f"IS_USED_LOCK({self._proof})", _MARKER_SETUP)
             try:
                 self._refuse_hazards(marker)
             except BaseException:
@@ -149,7 +160,7 @@ class Session:
                 "exclude. Point the connection at one server, not at a load balancer."
             )
         if endpoint.single_node:
-            self._was_read_only = bool(marker.answers(_READ_ONLY)[0])
+            self._was_read_only = bool(marker.select(_READ_ONLY)[0])
         elif hazard := topology.hazard(marker):
             raise LockError(
                 f"The server of connection {endpoint.conn_id!r} is {hazard}. Point the connection at the primary; "
@@ -172,83 +183,45 @@ class Session:
                 "session would hold no lock. Enter it again, take a lock, or make a new hook."
             )
 
-    def take_marker(self, name: LockName) -> bool:
-        """With the name ours: take its marker, if the last holder's work has all stopped."""
+    def admit(self, claim: Watched, take_sql: str) -> int | None:
+        """Evaluate an expression on the marker's connection. If it gives more than 0, watch the claim from now on."""
         marker = self.open_marker()
         with marker.mutex:
-            answer, ours, read_only = marker.answers(
-                f"IF({name.any_member_sql} IS NULL,GET_LOCK({name.marker_sql},0),0) a,"
-                f"{self._holds_sql(name)} b,{_READ_ONLY} c"
-            )
-            if problem := self._problem(None if ours else name, read_only):
-                self.lose(problem)
-                raise LockError(f"Lock {name} was not taken: {problem}.", name.text)
-            if taken(answer, name):
-                self.held.add(name)
-            return name in self.held
+            answer, stands, read_only = marker.select(f"{take_sql} a,{claim.check_sql(self)} b,{_READ_ONLY} c")
+            if not stands:
+                self.lose(claim.loss)
+                raise claim.refusal()
+            if read_only and not self._was_read_only:
+                self.lose(_TURNED_READ_ONLY)
+                raise LockError(f"Lock {claim.name} was not taken: {_TURNED_READ_ONLY}.", claim.name.text)
+            if answer and answer > 0:
+                self.claims[claim.name] = claim
+        if claim.follows_another:
+            self.lease.wake()
+        return None if answer is None else int(answer)
 
-    def join(self, name: LockName, token: LockName) -> bool:
-        """Take a member marker of a name that the token's holder has. False while they are all in use.
-
-        The marker comes first and the look at the holder second; a new holder takes the name first and looks at
-        the markers second. So one of the two always sees the other.
-        """
-        marker = self.open_marker()
-        markers = name.member_markers_sql
-        first_free = " ".join(f"WHEN GET_LOCK({sql},0) THEN {slot}" for slot, sql in enumerate(markers))
-        with marker.mutex:
-            (slot,) = marker.select(f"CASE {first_free} END a")
-            if slot is not None:
-                self.memberships[name] = Membership(token, markers[slot])
-            if not marker.select(f"IS_USED_LOCK({name.sql})=IS_USED_LOCK({token.sql}) a")[0]:
-                self.lose("the task that held the lock for it no longer does")
-                raise HolderGoneError(f"Lock {name} is no longer held for this task's group.", name.text)
-            if slot is not None:
-                self.held.add(name)
-        self.lease.wake()
-        return slot is not None
-
-    def let_go(self, name: LockName) -> None:
-        """Release the marker before the name, so that the next holder finds both free."""
-        if self.marker and name in self.held:
-            with self.marker.mutex:
-                if name in self.memberships and not self.marker.select(f"{self._holds_sql(name)} a")[0]:
-                    raise LockLostError(self._problem(name, 0) or "", name.text)
-                self.held.remove(name)
-                membership = self.memberships.pop(name, None)
-                release_lock(self.marker, name, membership.marker_sql if membership else name.marker_sql)
-            if membership:
-                return
-        release_lock(self.main, name)
-
-    def _holds_sql(self, name: LockName) -> str:
-        membership = self.memberships.get(name)
-        return f"IS_USED_LOCK({name.sql})=" + (
-            f"IS_USED_LOCK({membership.token.sql})" if membership else str(self.main_id)
-        )
+    def withdraw(self, claim: Watched, release_sql: str) -> int | None:
+        """Stop watching a claim, and evaluate an expression on the marker's connection."""
+        assert self.marker
+        with self.marker.mutex:
+            del self.claims[claim.name]
+            answer: int | None = self.marker.select(f"{release_sql} a")[0]
+            return answer
 
     def needs_close_watch(self) -> bool:
-        # A member has no socket of its holder's. And the server's close would queue behind the rows that a
-        # paused reader has not taken.
-        return bool(self.held and (self.memberships or self.main.streaming))
+        # The server's close would queue behind the rows that a paused reader has not taken.
+        claims = list(self.claims.values())
+        return bool(claims) and (self.main.streaming or any(claim.follows_another for claim in claims))
 
     def check(self, timeout: float) -> None:
         assert self.marker
-        names = list(self.held)
-        columns = "".join(f",{self._holds_sql(name)} a" for name in names)
-        read_only, *still = self.marker.select(f"{_READ_ONLY}{columns}", timeout)
-        gone = (name for name, ours in zip(names, still, strict=True) if not ours)
-        if names and (problem := self._problem(next(gone, None), read_only)):
-            self.lose(problem)
-
-    def _problem(self, gone: LockName | None, read_only: object) -> str | None:
-        if gone in self.memberships:
-            return "the task that held it for the group no longer does"
-        if gone:
-            return f"its MySQL session no longer holds {gone}"
-        if read_only and not self._was_read_only:
-            return "the server turned read-only, so another may be the primary now"
-        return None
+        claims = list(self.claims.values())
+        columns = "".join(f",{claim.check_sql(self)} a" for claim in claims)
+        read_only, *standing = self.marker.select(f"{_READ_ONLY}{columns}", timeout)
+        if losses := [claim.loss for claim, stands in zip(claims, standing, strict=True) if not stands]:
+            self.lose(losses[0])
+        elif claims and read_only and not self._was_read_only:
+            self.lose(_TURNED_READ_ONLY)
 
     def renew(self, deadline: float) -> None:
         if work := self.work:
@@ -256,7 +229,7 @@ class Session:
 
     def lose(self, reason: str, *, unguarded: bool = False, names: Collection[LockName] = ()) -> None:
         self.ended = self.ended or reason
-        work, names = self.work, names or list(self.held)
+        work, names = self.work, names or list(self.claims)
         if work and names:
             work.stop(LockLostError(f"Lost {describe(names)}: {reason}.", min(names).text), unguarded=unguarded)
 

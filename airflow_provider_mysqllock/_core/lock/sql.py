@@ -25,7 +25,7 @@ def taken(answer: int | None, name: LockName) -> bool:
 def get_lock(conn: Connection, name: LockName, seconds: float) -> bool:
     """Take a lock that this session does not hold, waiting up to a finite number of seconds."""
     if seconds <= 0:
-        return taken(conn.answers(f"GET_LOCK({name.sql},0) a")[0], name)
+        return taken(conn.select(f"GET_LOCK({name.sql},0) a")[0], name)
     # Each form overrides a server-wide limit on statement time, for this statement only.
     if conn.mariadb:
         sql = f"SET STATEMENT max_statement_time=0 FOR SELECT GET_LOCK({name.sql},{seconds:.6f}) a"
@@ -41,9 +41,13 @@ def get_lock(conn: Connection, name: LockName, seconds: float) -> bool:
         return bool(conn.select(f"IS_USED_LOCK({name.sql})=CONNECTION_ID() a")[0])
 
 
-def release_lock(conn: Connection, name: LockName, lock_sql: str | None = None) -> None:
-    """Release the name, or one of its companions. RELEASE_LOCK gives 1 (ours), 0 (another's) or NULL (free)."""
-    (answer,) = conn.answers(f"RELEASE_LOCK({lock_sql or name.sql}) a")
+def released(answer: int | None, name: LockName) -> None:
+    """Read RELEASE_LOCK's answer: 1 was ours, 0 is another's, and NULL is free."""
     if answer != 1:
         state = "free" if answer is None else "held by another session"
         raise LockLostError(f"at its release, lock {name} was {state}", name.text)
+
+
+def release_lock(conn: Connection, name: LockName, lock_sql: str | None = None) -> None:
+    """Release the name, or one of its companions."""
+    released(conn.select(f"RELEASE_LOCK({lock_sql or name.sql}) a")[0], name)

@@ -2,18 +2,23 @@
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import pymysql
 
 from airflow_provider_mysqllock._core.lock import holders
+from airflow_provider_mysqllock._core.lock.claims import Claim
 from airflow_provider_mysqllock._core.lock.lease import heartbeat_interval
 from airflow_provider_mysqllock._core.lock.names import LockName, run_tag_prefix
 from airflow_provider_mysqllock._core.lock.session import Session
 from airflow_provider_mysqllock._core.mysql.connection import Connection
-from airflow_provider_mysqllock.errors import LockBusyError
+from airflow_provider_mysqllock.errors import LockBusyError, LockError
 
 log = logging.getLogger(__name__)
 
 _REPORT_EVERY = 60
+_MARKER_POLL = 0.01
 
 
 def blocker(conn: Connection, name: LockName, run: str, ours: tuple[int, int] = (0, 0)) -> tuple[int | None, bool]:
@@ -39,16 +44,37 @@ def put_off(deadline: float, now: float, timeout: float) -> float:
     return max(deadline, now + max(timeout, 1))
 
 
-class Wait:
-    """One deadline over all the steps of an acquire."""
+class Request:
+    """Claims that are to be taken together, under one deadline.
 
-    def __init__(self, timeout: float, outwait_run: bool) -> None:
+    :param outwait_run: keep waiting, past the timeout, while the holder belongs to the same DAG run.
+    """
+
+    def __init__(self, claims: Sequence[Claim], timeout: float, outwait_run: bool = False) -> None:
+        self.claims = claims
+        self.names = [claim.name for claim in claims]
         self.attempted_at = self._report_at = time.monotonic()
         self._timeout = timeout
         self._deadline: float | None = None
         self._outwait_run = outwait_run
 
-    def until(self, session: Session, name: LockName, attempt: Callable[[float], bool]) -> None:
+    def take(self, session: Session) -> None:
+        """Take those of the claims that the session does not have yet, or none."""
+        self._deadline = None
+        reserved: list[Claim] = []
+        try:
+            for claim in self.claims:
+                if claim.name not in session.claims:
+                    self._until(session, claim.name, partial(claim.reserve, session))
+                    reserved.append(claim)
+            for claim in reserved:
+                self._until(session, claim.name, partial(_confirm_after, claim, session))
+        except (LockError, pymysql.Error):
+            for claim in () if session.ended or session.main.fault else reserved:
+                claim.release(session)
+            raise
+
+    def _until(self, session: Session, name: LockName, attempt: Callable[[float], bool]) -> None:
         """Call ``attempt(seconds)`` until it gives true. Slices are short, so the session never looks idle."""
         seconds = 0.0
         while True:
@@ -80,3 +106,8 @@ class Wait:
         log.info("Lock %s is held by %s; waiting.", name, holder)
         self._report_at = now + _REPORT_EVERY
         return deadline
+
+
+def _confirm_after(claim: Claim, session: Session, seconds: float) -> bool:
+    time.sleep(max(0, min(seconds, _MARKER_POLL)))
+    return claim.confirm(session)

@@ -10,7 +10,7 @@ from airflow_provider_mysqllock._core.lock import survey
 from airflow_provider_mysqllock._core.lock.options import DEFAULT_CONN_ID
 from airflow_provider_mysqllock._core.mysql.connection import Connection
 from airflow_provider_mysqllock._core.mysql.endpoint import Endpoint
-from airflow_provider_mysqllock.hooks import MySqlLockHook
+from airflow_provider_mysqllock.hooks import MySqlLockHook, internals
 
 ANSWER_TIMEOUT = 3
 READERS = 8
@@ -32,7 +32,7 @@ def split(text: str) -> list[str]:
 
 
 def endpoint(conn_id: str) -> Endpoint:
-    return _Hook(conn_id)._endpoint()
+    return internals(_Hook(conn_id)).endpoint()
 
 
 def connect(conn_id: str) -> AbstractContextManager[Connection]:
