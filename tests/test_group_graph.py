@@ -174,7 +174,7 @@ def test_group_inside_a_mapped_group_is_refused():
     ("options", "message"),
     [
         ({"lock_name": " "}, "must not be empty"),
-        ({"on_busy": "wait"}, "on_busy must be"),
+        ({"on_busy": "queue"}, "on_busy must be"),
         ({"max_idle": "soon"}, "max_idle must be a number"),
         ({"max_idle": 0}, "max_idle must be at least 5"),
     ],

@@ -33,7 +33,7 @@ FRONTS = [
         ({"lock_name": []}, "1 to 1000 names"),
         ({"lock_name": ["{{ params.a }}", "a\0"]}, "NUL"),
         ({"lock_timeout": "soon"}, "lock_timeout must be a number"),
-        ({"on_busy": "wait"}, "on_busy must be 'skip' or 'fail'"),
+        ({"on_busy": "queue"}, "on_busy must be 'skip', 'fail' or 'wait'"),
         ({"lease": 0}, "lease must be between 1 and 86400"),
         ({"mysql_conn_id": None}, "mysql_conn_id must be"),
     ],

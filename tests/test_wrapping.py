@@ -264,7 +264,7 @@ def test_default_args_reach_every_front_alike():
             task.mysql_lock(lock_name="a", on_busy="skip", task_id="d")(lambda: 1)().operator,
         ]
     ((_, conn_id, options),) = set(map(lock_of, tasks))
-    assert (conn_id, options.timeout, options.skip_when_busy, options.deferrable) == ("billing", 60, True, True)
+    assert (conn_id, options.timeout, options.on_busy, options.deferrable) == ("billing", 60, "skip", True)
 
 
 def test_locking_a_task_function_leaves_the_original_unlocked():

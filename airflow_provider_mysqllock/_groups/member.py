@@ -134,7 +134,7 @@ def _run_alone(run: GroupRun, task: BaseOperator, work: Callable[[], Any], asked
             lock.hook.release(token.text)
 
     timeout = max(layout.options.timeout, layout.options.lease or configured_lease())
-    options = dataclasses.replace(layout.options, timeout=timeout, skip_when_busy=False, deferrable=False)
+    options = dataclasses.replace(layout.options, timeout=timeout, on_busy="fail", deferrable=False)
     return run_locked(task, run.context, work_alone, name=asked["names"], conn_id=asked["conn_id"], options=options)
 
 

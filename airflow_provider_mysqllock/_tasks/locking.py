@@ -88,7 +88,7 @@ def run_locked(
     if is_retry:
         raise LockBusyError(f"{busy}; a retry never skips, so it fails after waiting {timeout:g} s.", busy.lock_name)
     advice = "Raise lock_timeout to wait longer." if timeout else "Set lock_timeout to wait."
-    if not options.skip_when_busy:
+    if options.on_busy == "fail":
         raise LockBusyError(f"{busy}; failing, as on_busy asks. {advice}", busy.lock_name)
     report.skipped(busy)
     raise AirflowSkipException(f"{busy}; skipping. {advice}")
