@@ -5,7 +5,7 @@ from typing import Any
 
 from airflow.sdk.bases.decorator import DecoratedOperator, task_decorator_factory
 
-from airflow_provider_mysqllock._airflow.wrapping import check_overrides, initialise, is_factory
+from airflow_provider_mysqllock._airflow.wrapping import check_overrides, is_factory
 from airflow_provider_mysqllock._tasks.arguments import check_arguments
 from airflow_provider_mysqllock.operators import MySqlLockOperator
 
@@ -16,8 +16,8 @@ class _MySqlLockDecoratedOperator(DecoratedOperator, MySqlLockOperator):
     template_fields_renderers = MySqlLockOperator.template_fields_renderers
 
     def __init__(self, *, python_callable: Callable[..., Any], op_args: Any, op_kwargs: Any, **kwargs: Any) -> None:
-        call = {"python_callable": python_callable, "op_args": op_args, "op_kwargs": op_kwargs}
-        initialise(super().__init__, {"kwargs_to_upstream": call, **call, **kwargs})
+        call: dict[str, Any] = {"python_callable": python_callable, "op_args": op_args, "op_kwargs": op_kwargs}
+        super().__init__(kwargs_to_upstream=call, **call, **kwargs)
 
 
 def mysql_lock_task(

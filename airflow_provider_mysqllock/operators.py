@@ -1,21 +1,22 @@
 """Operators that run under a MySQL named lock, and ``locked``, which makes any operator do so."""
 
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar, Unpack, overload
 
 from airflow.providers.standard.operators.python import PythonOperator
-from airflow.sdk import BaseOperator, Context, XComArg
+from airflow.sdk import BaseOperator, Context
 
 from airflow_provider_mysqllock._airflow import wrapping
 from airflow_provider_mysqllock._core.lock.options import DEFAULT_CONN_ID, LockOptions
 from airflow_provider_mysqllock._tasks import refusals
 from airflow_provider_mysqllock._tasks.arguments import (
+    NOT_GIVEN,
     OPTIONS,
     LockArguments,
     check_arguments,
-    is_template,
     renderable,
     with_defaults,
 )
@@ -39,7 +40,7 @@ class _TakeLock:
     fields: tuple[str, str]
 
     def __call__(self, task: Any, context: Context, work: Callable[[], T]) -> T:
-        # Here, so that parsing a DAG loads no driver.
+        # Imported here so that parsing a DAG does not load the MySQL driver.
         from airflow_provider_mysqllock._tasks.locking import run_locked
 
         name, conn_id = (getattr(task, field) for field in self.fields)
@@ -50,8 +51,12 @@ class MySqlLockMixin(Guarded, BaseOperator, mixin=True):
     """Makes an operator class run under a MySQL named lock: ``class Export(MySqlLockMixin, BashOperator)``.
 
     :param lock_name: a name or a list of names. Templated.
-    :param lock_timeout: how long to wait for the lock. ``None`` or negative: no limit.
-    :param on_busy: ``"skip"`` or ``"fail"``, when the lock is still busy after that.
+    :param lock_timeout: how long to wait for the lock before ``on_busy`` applies. ``None`` or negative: no limit.
+        Default: 0.
+    :param on_busy: ``"skip"``, ``"fail"`` or ``"wait"``, when the lock is still busy after that. Default: skip if
+        another run can stand in for this one, and wait if the task has work of its own, as in a backfill.
+    :param max_holders: how many may hold the name at once, from 1 to 128. ``None`` makes a reader, which shares the
+        name with any number of others. Default: 1, which excludes everyone else.
     :param mysql_conn_id: an ordinary MySQL connection. Templated.
     :param lease: how long a vanished holder keeps the lock. Default: ``[mysqllock] lease``.
     :param deferrable: wait in the triggerer instead of on a worker. Default: ``[operators] default_deferrable``.
@@ -63,7 +68,9 @@ class MySqlLockMixin(Guarded, BaseOperator, mixin=True):
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         for base in cls.__mro__:
-            if not issubclass(base, MySqlLockMixin) and (shared := wrapping.parameters(base) & {"lock_name", *OPTIONS}):
+            if issubclass(base, MySqlLockMixin) or "__init__" not in vars(base):
+                continue
+            if shared := inspect.signature(vars(base)["__init__"]).parameters.keys() & {"lock_name", *OPTIONS}:
                 raise TypeError(
                     f"{cls.__name__} cannot mix in MySqlLockMixin: {base.__name__} has an argument "
                     f"{min(shared)!r} of its own. Use locked(), which keeps the two apart."
@@ -71,21 +78,24 @@ class MySqlLockMixin(Guarded, BaseOperator, mixin=True):
         own = [cls.template_fields] if isinstance(cls.template_fields, str) else cls.template_fields
         cls.template_fields = tuple(dict.fromkeys((*own, *_MIXIN_FIELDS)))
 
+    # Airflow fills in from `default_args`, and lets `partial()` take, only the arguments that a signature names.
     def __init__(
         self,
         *,
         lock_name: Any,
-        lock_timeout: Seconds | None = 0,
-        on_busy: str = "skip",
+        lock_timeout: Seconds | None = NOT_GIVEN,
+        on_busy: str | None = NOT_GIVEN,
         mysql_conn_id: str = DEFAULT_CONN_ID,
-        lease: Seconds | None = None,
-        deferrable: bool | None = None,
+        lease: Seconds | None = NOT_GIVEN,
+        deferrable: bool | None = NOT_GIVEN,
+        max_holders: int | None = NOT_GIVEN,
         **kwargs: Any,
     ) -> None:
         guard = _TakeLock(check_arguments(locals()), _MIXIN_FIELDS)
-        wrapping.initialise(super().__init__, kwargs)
-        vars(self).update(lock_name=renderable(lock_name), mysql_conn_id=mysql_conn_id, _guards=(*self._guards, guard))
-        _unlist_if_plain(self, "mysql_conn_id", mysql_conn_id)
+        super().__init__(**kwargs)
+        self.lock_name = renderable(lock_name)
+        self.mysql_conn_id = mysql_conn_id
+        self._guards = (*self._guards, guard)
         refusals.check(self)
 
     @classmethod
@@ -130,7 +140,7 @@ def locked(task: Any = _NO_TASK, /, *, lock_name: Any, **options: Unpack[LockArg
 
 
 def _lock(arguments: dict[str, Any], target: Any) -> Any:
-    task = getattr(target, "operator", target) if isinstance(target, XComArg) else target
+    task = wrapping.operator_of(target)
     if not isinstance(task, BaseOperator | wrapping.MappedOperator):
         if wrapping.is_factory(task):
             return wrapping.after_building(task, partial(_lock, arguments))
@@ -143,16 +153,7 @@ def _lock(arguments: dict[str, Any], target: Any) -> Any:
         raise ValueError(f"Task {task.task_id!r} has a lock already. For several, give lock_name a list of names.")
     arguments = with_defaults(arguments, task.get_dag(), task.task_group)
     guard = _TakeLock(check_arguments(arguments), _LOCKED_FIELDS)
-    conn_id = arguments["mysql_conn_id"]
-    fields = {name_field: arguments["lock_name"], conn_id_field: conn_id}
-    # Innermost, so that a member of a locked group joins the group first.
+    fields = {name_field: arguments["lock_name"], conn_id_field: arguments["mysql_conn_id"]}
+    # The guard goes innermost, so that a member of a locked group joins the group before it takes its own lock.
     guard_task(task, guard, must_stay=True, innermost=True, fields=fields)
-    if isinstance(task, BaseOperator):
-        _unlist_if_plain(task, conn_id_field, conn_id)
     return target
-
-
-def _unlist_if_plain(task: BaseOperator, field: str, value: object) -> None:
-    """Serializing a template field costs a tenth of a whole task, and few connection ids are templates."""
-    if not is_template(value):
-        vars(task)["template_fields"] = tuple([other for other in task.template_fields if other != field])

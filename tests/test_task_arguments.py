@@ -1,14 +1,19 @@
 """What the operator and the decorator check at parse time."""
 
+import inspect
+import runpy
 import subprocess
 import sys
 import warnings
 
 import pytest
-from airflow.sdk import DAG, task
+from airflow.sdk import DAG, BaseOperator, task
 
+from airflow_provider_mysqllock._core.lock.options import LockOptions
+from airflow_provider_mysqllock._tasks.arguments import NOT_GIVEN, OPTIONS
 from airflow_provider_mysqllock.errors import PerRunLockNameWarning
-from airflow_provider_mysqllock.operators import MySqlLockOperator
+from airflow_provider_mysqllock.groups import MySqlLockTaskGroup
+from airflow_provider_mysqllock.operators import MySqlLockMixin, MySqlLockOperator, locked
 
 
 def work(n=0):
@@ -22,6 +27,10 @@ FRONTS = [
     lambda **options: task.mysql_lock(**options)(work)(),
     lambda **options: task.mysql_lock(**options)(work).expand(n=[1]),
     lambda **options: task.mysql_lock(lock_name="fine")(work).override(**options).expand(n=[1]),
+    lambda **options: locked(BaseOperator(task_id="t"), **options),
+    lambda **options: locked(BaseOperator.partial(task_id="t"), **options).expand(doc=["a"]),
+    lambda **options: locked(**options)(task(work))(),
+    lambda **options: MySqlLockTaskGroup("g", **options),
 ]
 
 
@@ -34,6 +43,7 @@ FRONTS = [
         ({"lock_name": ["{{ params.a }}", "a\0"]}, "NUL"),
         ({"lock_timeout": "soon"}, "lock_timeout must be a number"),
         ({"on_busy": "queue"}, "on_busy must be 'skip', 'fail' or 'wait'"),
+        ({"max_holders": 0}, "max_holders must be"),
         ({"lease": 0}, "lease must be between 1 and 86400"),
         ({"mysql_conn_id": None}, "mysql_conn_id must be"),
     ],
@@ -59,6 +69,32 @@ def test_a_name_that_changes_with_the_run_is_warned_of(part):
     for front in FRONTS:
         with DAG("d"), pytest.warns(PerRunLockNameWarning, match="does not exclude other runs"):
             front(lock_name=f"billing.{{{{ {part} }}}}")
+
+
+@pytest.mark.parametrize("front", FRONTS)
+def test_the_warning_points_at_the_line_in_the_dags_file(front):
+    with DAG("d"), pytest.warns(PerRunLockNameWarning) as caught:
+        front(lock_name="billing.{{ ds }}")
+    places = {(warning.filename, warning.lineno) for warning in caught if warning.category is PerRunLockNameWarning}
+    assert places == {(__file__, front.__code__.co_firstlineno)}
+
+
+def test_the_warning_passes_over_an_operator_class_in_another_file(tmp_path):
+    (tmp_path / "library.py").write_text(
+        "class Own(Base):\n    def __init__(self, **kwargs):\n        super().__init__(**kwargs)\n"
+    )
+    own = runpy.run_path(str(tmp_path / "library.py"), {"Base": MySqlLockOperator})["Own"]
+    with DAG("d"), pytest.warns(PerRunLockNameWarning) as caught:
+        own(task_id="t", python_callable=work, lock_name="billing.{{ ds }}")
+    assert {warning.filename for warning in caught if warning.category is PerRunLockNameWarning} == {__file__}
+
+
+def test_the_fronts_take_the_options_of_the_parser_and_leave_their_defaults_to_it():
+    parsed = set(inspect.signature(LockOptions.parse).parameters)
+    signature = inspect.signature(MySqlLockMixin.__init__).parameters
+    assert {name for name, parameter in signature.items() if parameter.default is NOT_GIVEN} == parsed
+    assert parsed | {"mysql_conn_id"} == OPTIONS
+    assert all(f":param {name}:" in MySqlLockMixin.__doc__ for name in OPTIONS)
 
 
 @pytest.mark.parametrize("name", ["ds.run_id", "{{ params.ds }}", "{{ params['ts'] }}", "{{ dag.dag_id }}.stats"])

@@ -72,6 +72,9 @@ def dag():
         yield dag
 
 
+def implemented_elsewhere(): ...
+
+
 def bash(task_id="t", **kwargs):
     return BashOperator(task_id=task_id, **{"bash_command": "true"} | kwargs)
 
@@ -93,7 +96,7 @@ def test_a_locked_operator_is_the_same_task_of_the_same_kind(dag):
     plain = bash()
     assert locked(plain, lock_name="a") is plain is dag.get_task("t")
     assert isinstance(plain, BashOperator)
-    assert plain.template_fields == (*BashOperator.template_fields, "mysql_lock_name")
+    assert plain.template_fields == (*BashOperator.template_fields, "mysql_lock_name", "mysql_lock_conn_id")
     assert "mysql_lock_name" not in bash("other").template_fields
 
 
@@ -267,6 +270,38 @@ def test_default_args_reach_every_front_alike():
     assert (conn_id, options.timeout, options.on_busy, options.deferrable) == ("billing", 60, "skip", True)
 
 
+@pytest.mark.parametrize(
+    ("defaults", "given", "expected"),
+    [
+        ({}, {}, (1, None)),
+        ({}, {"max_holders": " 3 ", "on_busy": "Wait"}, (3, "wait")),
+        ({}, {"max_holders": None}, (None, None)),
+        ({"max_holders": None, "on_busy": "wait"}, {}, (None, "wait")),
+        ({"max_holders": None}, {"max_holders": 1}, (1, None)),
+        ({"max_holders": 3, "on_busy": "fail"}, {"max_holders": None, "on_busy": None}, (None, None)),
+    ],
+)
+def test_none_is_a_value_of_an_option_on_every_front(defaults, given, expected):
+    given = {"lock_name": "a", **given}
+    with DAG("d", default_args=defaults):
+        decorated = task.mysql_lock(lambda x: x, **given)
+        mixed = LockedBash.partial(task_id="mixed", **given).expand(bash_command=["true"])
+        tasks = [
+            locked(bash(), **given),
+            locked(mapped_bash("mapped"), **given).unmap({"bash_command": "true"}),
+            MySqlLockOperator(task_id="operator", python_callable=print, **given),
+            mixed.unmap({"bash_command": "true"}),
+            decorated.override(task_id="called")(1).operator,
+            decorated.override(task_id="expanded").expand(x=[1]).operator.unmap({"op_kwargs": {"x": 1}}),
+        ]
+    got = {
+        operator.task_id: (options.max_holders, options.on_busy)
+        for operator in tasks
+        for options in lock_of(operator)[2:]
+    }
+    assert got == dict.fromkeys(got, expected)
+
+
 def test_locking_a_task_function_leaves_the_original_unlocked():
     @task
     def shared():
@@ -305,6 +340,7 @@ def test_the_decorator_is_left_out_of_shipped_source_under_any_name():
         (lambda: ApprovalOperator(task_id="t", subject="Go?"), "MySqlLockTaskGroup"),
         (lambda: TriggerDagRunOperator(task_id="t", trigger_dag_id="d"), "Lock that DAG's tasks"),
         (lambda: EmptyOperator(task_id="t"), "Lock the tasks that do the work"),
+        (lambda: task.stub(implemented_elsewhere, task_id="t")(), "Lock the tasks that do the work"),
     ],
 )
 def test_an_operator_that_would_outlive_its_lock_is_refused_with_advice(make, advice):

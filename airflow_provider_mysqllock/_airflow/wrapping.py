@@ -10,34 +10,37 @@ from functools import cache
 from typing import Any
 
 from airflow.sdk import exceptions
+from airflow.sdk.bases import decorator as task_decorators
+from airflow.sdk.bases import operator
 from airflow.sdk.bases.decorator import DecoratedOperator
+from airflow.sdk.definitions import xcom_arg
 from airflow.sdk.definitions.mappedoperator import MappedOperator, OperatorPartial
+
+from airflow_provider_mysqllock._airflow import selfcheck
+from airflow_provider_mysqllock._airflow.version import AIRFLOW_VERSION
 
 __all__ = ["DecoratedOperator", "MappedOperator"]
 
-_PARAMETERS = "_BaseOperatorMeta__param_names"
+selfcheck.require("parsing")
 
 RESUME = "resume_lock_wait"
-"""The method named by a task that defers to wait for its lock. Its work has not begun."""
-TRIGGER_FAILED = "__fail__"
-"""The method with which Airflow resumes a task whose trigger raised."""
+"""The method named by a task that defers to wait for its lock. Airflow stores it, so it must never change."""
+TRIGGER_FAILED = operator.TRIGGER_FAIL_REPR
+"""The method with which Airflow resumes a task whose trigger raised or timed out."""
 
 LEAVING: dict[type[BaseException], str] = {
-    getattr(exceptions, name): verb
-    for name, verb in {
-        "TaskDeferred": "defer",
-        "TaskAwaitingInput": "wait for input",
-        "AirflowRescheduleException": "be rescheduled",
-        "DagRunTriggerException": "trigger a DAG run",
-    }.items()
-    if hasattr(exceptions, name)
+    exceptions.TaskDeferred: "defer",
+    exceptions.AirflowRescheduleException: "be rescheduled",
+    exceptions.DagRunTriggerException: "trigger a DAG run",
 }
-"""The exceptions with which a task leaves ``execute`` while its work goes on."""
+"""The exceptions with which a task leaves ``execute`` while its work goes on, and what each asks for."""
+if AIRFLOW_VERSION >= (3, 3):
+    LEAVING[exceptions.TaskAwaitingInput] = "wait for input"
 
 
 @contextmanager
 def shadowed(task: object, **attributes: object) -> Iterator[None]:
-    """Give an object other attributes for a while."""
+    """Replace some of an object's attributes for the length of a ``with`` block."""
     own = vars(task)
     before = {key: own[key] for key in attributes if key in own}
     own.update(attributes)
@@ -50,7 +53,10 @@ def shadowed(task: object, **attributes: object) -> Iterator[None]:
 
 
 class NameTemplates:
-    """Renders ``_name_fields`` last, so that they can use the others, and never takes one for a template file."""
+    """Special rendering for ``_name_fields``, the template fields that hold a lock's name and connection id.
+
+    They are rendered last, so that they can use the other fields. A name such as ``job.sql`` is not read as a file.
+    """
 
     _name_fields: tuple[str, ...] = ()
 
@@ -58,18 +64,14 @@ class NameTemplates:
         return [field for field in fields if field not in self._name_fields]
 
     def resolve_template_files(self: Any) -> None:
-        fields = self.template_fields  # Not shadowed(), which is slow for something done to every parsed task.
-        vars(self)["template_fields"] = self._other_fields(fields)
-        try:
+        with shadowed(self, template_fields=self._other_fields(self.template_fields)):
             super().resolve_template_files()  # type: ignore[misc]
-        finally:
-            vars(self)["template_fields"] = fields
 
     def _do_render_template_fields(
         self, parent: Any, template_fields: Iterable[str], *args: Any, **kwargs: Any
     ) -> None:
         render = super()._do_render_template_fields  # type: ignore[misc]
-        if parent is not self:
+        if parent is not self:  # Airflow is rendering an object inside one of the fields.
             render(parent, template_fields, *args, **kwargs)
             return
         render(self, self._other_fields(template_fields), *args, **kwargs)
@@ -81,12 +83,17 @@ class ShippedSource:
     """For ``@task.virtualenv`` and its kind, which send the function's source to another interpreter."""
 
     def get_python_source(self: Any) -> str:
-        """Leave out the decorators above ``@task``. They act on the task, and ``locked`` may go by any name."""
+        """Leave out the decorators above ``@task``, which the other interpreter could not import.
+
+        All of them go, because ``locked`` may have been imported under any name.
+        """
         source: str = super().get_python_source()  # type: ignore[misc]
+        # Airflow has taken `@task` out of `source`, so its position comes from the function as it was written. The
+        # `if` lets an indented function parse.
         written = inspect.getsource(self.python_callable)
-        marks = list(map(ast.unparse, _decorators(f"if 1:\n{textwrap.indent(written, ' ')}")))
-        task_mark = re.compile(rf"{re.escape(self.custom_operator_name.lstrip('@'))}(\(|$)")
-        above = marks[: next((at for at, mark in enumerate(marks) if task_mark.match(mark)), 0)]
+        decorators = list(map(ast.unparse, _decorators(f"if 1:\n{textwrap.indent(written, ' ')}")))
+        is_task = re.compile(rf"{re.escape(self.custom_operator_name.lstrip('@'))}(\(|$)").match
+        above = decorators[: next((index for index, text in enumerate(decorators) if is_task(text)), 0)]
         lines = source.split("\n")
         for decorator in reversed(_decorators(source)):
             if ast.unparse(decorator) in above:
@@ -101,24 +108,32 @@ def _decorators(source: str) -> list[ast.expr]:
 
 def is_factory(value: object) -> bool:
     """Whether this makes operators: a ``@task`` function, or what ``Operator.partial()`` gives."""
-    return isinstance(value, OperatorPartial) or getattr(value, "_airflow_is_task_decorator", False) is True
+    return isinstance(value, OperatorPartial | task_decorators._TaskDecorator)
+
+
+def operator_of(value: object) -> Any:
+    """The operator behind the result of calling a ``@task`` function. Any other value is returned as it is."""
+    return value.operator if isinstance(value, xcom_arg.PlainXComArg) else value
 
 
 def after_building(factory: Any, finish: Callable[[Any], Any]) -> Any:
     """A factory like this one that passes what it makes through ``finish``, after ``.override()`` too."""
-    if isinstance(factory, OperatorPartial):  # It has slots, and warns unless it is itself expanded.
+    if isinstance(factory, OperatorPartial):
+        # It is changed in place, because Airflow warns about one that is never expanded. Its slots leave no room
+        # for an attribute, so `finish` goes into a class of its own.
         base: Any = type(factory)
         methods = {"__slots__": (), "_expand": lambda *args, **kwargs: finish(base._expand(*args, **kwargs))}
         factory.__class__ = type(base.__name__, (base,), methods)
         return factory
     finished = object.__new__(_finishing_class(factory.__class__))
-    finishers = (*getattr(factory, "_finishers", ()), finish)
-    vars(finished).update(vars(factory), kwargs=dict(factory.kwargs), _finishers=finishers)
+    vars(finished).update(vars(factory), kwargs=dict(factory.kwargs))
+    finished._finishers += (finish,)
     return finished
 
 
 @cache
 def _finishing_class(base: Any) -> Any:
+    """A subclass of a ``@task`` function's class that passes each task it makes through ``_finishers``."""
     if hasattr(base, "_finishers"):
         return base
 
@@ -168,23 +183,6 @@ def _checking_class(base: Any, check: Callable[[Mapping[str, Any]], object]) -> 
     return type(base.__name__, (base,), {"__attrs_post_init__": post_init})
 
 
-def parameters(cls: type) -> set[str]:
-    """The names of the arguments that an operator class itself takes."""
-    return getattr(vars(cls).get("__init__"), _PARAMETERS, set())
-
-
-def initialise(base_init: Any, arguments: dict[str, Any]) -> None:
-    """Call an operator's ``super().__init__`` without merging the DAG's defaults and params once more.
-
-    Airflow does that for each ``__init__`` on the way up, at a fifth of the cost of a whole task.
-    """
-    if (names := getattr(base_init, _PARAMETERS, None)) is None:
-        base_init(**arguments)
-    else:
-        defaults = arguments.get("default_args", {})
-        base_init.__wrapped__(base_init.__self__, **{key: defaults[key] for key in names & defaults.keys()} | arguments)
-
-
 def known_arguments(task: Any) -> Mapping[str, Any]:
     """An operator's attributes, or those arguments of a mapped one that all its instances share."""
     return task.partial_kwargs if isinstance(task, MappedOperator) else vars(task)
@@ -192,7 +190,11 @@ def known_arguments(task: Any) -> Mapping[str, Any]:
 
 def sql_conn_id(task: Any) -> object:
     """The connection id of a common.sql operator, or ``None`` for any other operator."""
-    return getattr(task, task.conn_id_field, None) if hasattr(type(task), "conn_id_field") else None
+    # The class is known by its name, so that other tasks need not import it.
+    if not any(base.__name__ == "BaseSQLOperator" for base in type(task).__mro__):
+        return None
+    selfcheck.require("sql")
+    return getattr(task, task.conn_id_field)
 
 
 def lend_sql_hook(task: Any, hook: object) -> Any:

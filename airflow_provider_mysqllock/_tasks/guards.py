@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from airflow.sdk import BaseOperator, Context, XComArg
 
-from airflow_provider_mysqllock._airflow import wrapping
+from airflow_provider_mysqllock._airflow import selfcheck, wrapping
 from airflow_provider_mysqllock._airflow.wrapping import MappedOperator
 from airflow_provider_mysqllock._tasks import refusals
 from airflow_provider_mysqllock.links import LOCK_LINKS
@@ -17,10 +17,14 @@ Guard = Callable[[Any, Context, Callable[[], Any]], Any]
 
 
 class Guarded(wrapping.NameTemplates):
-    """An operator with guards. They run outside every subclass's ``execute``, and once however many there are."""
+    """An operator with guards.
+
+    The ``execute`` of every subclass is wrapped. The guards run around the first that is called, and not again when
+    that calls ``super().execute``.
+    """
 
     _guards: tuple[Guard, ...] = ()
-    """Outermost first."""
+    """The guards, the outermost first."""
     _must_stay = False
     """Whether the work has to be over when ``execute`` ends."""
     _lock_wait: Mapping[str, Any] | None = None
@@ -29,7 +33,7 @@ class Guarded(wrapping.NameTemplates):
 
     def __init_subclass__(cls, *, mixin: bool = False, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        if mixin:  # What it set would hide the attributes of the operator that it is mixed with.
+        if mixin:  # Attributes set on a mixin would hide those of the operator that it is mixed with.
             return
         operator: Any = cls
         operator.execute = _guarded_execute(_method(cls, "execute"))
@@ -39,6 +43,7 @@ class Guarded(wrapping.NameTemplates):
     def _through_guards(self: Any, context: Context, work: Callable[[], Any]) -> Any:
         if self._inside_guards:
             return work()
+        selfcheck.require("running")
         if self._must_stay:
             refusals.check(self)  # Mapped and templated arguments are known only now.
             work = _no_on_kill_before(self, partial(refusals.run_to_the_end, self, work))
@@ -49,7 +54,11 @@ class Guarded(wrapping.NameTemplates):
 
 
 def _no_on_kill_before(task: Any, work: Callable[[], Any]) -> Callable[[], Any]:
-    """Airflow calls ``on_kill`` on a waiter too, and one that stops its job by name would stop the holder's."""
+    """Turn ``on_kill`` off until the work begins.
+
+    Airflow also calls it on a task that is only waiting. One that stops a remote job by name would then stop the job
+    of the lock's holder.
+    """
     on_kill, task.on_kill = task.on_kill, lambda: None
 
     def begin() -> Any:
@@ -60,6 +69,8 @@ def _no_on_kill_before(task: Any, work: Callable[[], Any]) -> Callable[[], Any]:
 
 
 def _method(cls: Any, name: str) -> Callable[..., Any]:
+    """The class's own method of that name, or else one that calls the next in the instance's resolution order."""
+
     @wraps(getattr(cls, name))
     def inherited(self: Any, *args: Any, **kwargs: Any) -> Any:
         return getattr(super(cls, self), name)(*args, **kwargs)
@@ -70,7 +81,8 @@ def _method(cls: Any, name: str) -> Callable[..., Any]:
 def _guarded_execute(execute: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(execute)
     def guarded(self: Guarded, *args: Any, **kwargs: Any) -> Any:
-        context: Any = args[0] if args else kwargs.get("context")  # It goes on as it came: some take only keywords.
+        # The arguments are passed on as they came, because some operators take the context only by keyword.
+        context: Any = args[0] if args else kwargs.get("context")
         return self._through_guards(context, partial(execute, self, *args, **kwargs))
 
     return guarded
@@ -97,7 +109,7 @@ def _with_lock_links(links: Any) -> Any:
 
 
 class _GuardedMapped:
-    """Airflow makes the real operator only when an instance runs. It gets its guards then."""
+    """A mapped operator with guards. Airflow makes the real operator when an instance runs, and it gets them then."""
 
     __slots__ = ()
     _pending: tuple[tuple[Guard, dict[str, Any]], ...] = ()
@@ -111,14 +123,15 @@ class _GuardedMapped:
 
 @cache
 def _guarded_class(base: type) -> type:
-    """A subclass with the same name, so that the UI, policies and plugins' links see the same operator."""
+    """A subclass with guards. It keeps the base's name, so that the UI, policies and links see the same operator."""
     mixins: tuple[type, ...] = (Guarded,)
     if issubclass(base, MappedOperator):
         mixins = (_GuardedMapped,)
     elif issubclass(base, wrapping.DecoratedOperator):
         mixins = (Guarded, wrapping.ShippedSource)
 
-    def reduce(self: Any, protocol: int) -> tuple[Any, ...]:  # Pickle would find the base under this name.
+    def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
+        # Pickle finds a class by its name, which would give the base without guards.
         return _blank, (base,), self.__getstate__()
 
     names = {"__module__": base.__module__, "__qualname__": base.__qualname__, "__doc__": base.__doc__}
@@ -133,7 +146,7 @@ def is_locked(task: BaseOperator | MappedOperator) -> bool:
     """Whether the task works under a lock: one of its own, or that of a group that it is a member of."""
     if isinstance(task, Guarded):
         return bool(task._guards)
-    # A mapped operator has no guards yet. They are waiting for it, or come with its class.
+    # A mapped operator gets its guards when it runs: those that were added to it, and those of its class.
     operator_class: Any = task.operator_class
     return isinstance(task, _GuardedMapped) or (issubclass(operator_class, Guarded) and operator_class._must_stay)
 
@@ -159,8 +172,7 @@ def guard_task(
         mapped.template_fields = (*mapped.template_fields, *fields)
         mapped.operator_extra_links = _with_lock_links(mapped.operator_extra_links)
     for value in fields.values():
-        if not isinstance(value, str):
-            XComArg.apply_upstream_relationship(task, value)
+        XComArg.apply_upstream_relationship(task, value)
     return task
 
 

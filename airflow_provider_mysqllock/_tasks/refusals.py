@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable
-from functools import cache
 from typing import Any, TypeVar
 
 from airflow_provider_mysqllock._airflow import wrapping
@@ -15,10 +14,9 @@ T = TypeVar("T")
 _USE_GROUP = "put it in a MySqlLockTaskGroup, which holds the lock meanwhile"
 _NEVER_RUNS = "Airflow never runs it in a Python worker, so it would take no lock. Lock the tasks that do the work"
 _ALWAYS_DEFERS = f"it always defers, which would drop the lock. Use the sensor that does not, or {_USE_GROUP}"
-# By name, since importing these would slow down every DAG file.
+# The classes are known by name, since importing them would slow down every DAG file.
 _BY_CLASS = {
     "EmptyOperator": _NEVER_RUNS,
-    "_StubOperator": _NEVER_RUNS,
     "DateTimeSensorAsync": _ALWAYS_DEFERS,
     "TimeDeltaSensorAsync": _ALWAYS_DEFERS,
     "HITLOperator": f"it waits for input off the worker, which would drop the lock. Instead, {_USE_GROUP}",
@@ -29,14 +27,12 @@ _BY_CLASS = {
 }
 
 
-@cache
-def _class_reason(cls: type) -> str | None:
-    return next((_BY_CLASS[base.__name__] for base in cls.__mro__ if base.__name__ in _BY_CLASS), None)
-
-
 def _reason(task: Any) -> str | None:
-    if reason := _class_reason(task.operator_class):
-        return reason
+    for base in task.operator_class.__mro__:
+        if base.__name__ in _BY_CLASS:
+            return _BY_CLASS[base.__name__]
+    if task.operator_name == "@task.stub":
+        return _NEVER_RUNS
     arguments = wrapping.known_arguments(task)
     if task.start_from_trigger:
         return f"it starts in the triggerer, where it has no lock. Set start_from_trigger=False, or {_USE_GROUP}"
@@ -73,7 +69,10 @@ def run_to_the_end(task: Any, work: Callable[[], T]) -> T:
 
 
 def kill_once(task: Any) -> None:
-    """After a timeout Airflow calls ``on_kill`` itself, but only once the lock is gone. Few bear a second call."""
+    """Call ``on_kill`` now, and turn later calls off.
+
+    After a timeout Airflow calls it too, when the lock is already gone. Few operators expect a second call.
+    """
     on_kill = task.on_kill
     task.on_kill = lambda: None
     on_kill()
