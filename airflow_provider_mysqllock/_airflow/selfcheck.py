@@ -71,6 +71,8 @@ NAMES: dict[Part, dict[str, tuple[int, int]]] = {
         "airflow.sdk.execution_time.xcom:XCom.get_one": (3, 2),
         "airflow.triggers.base:BaseTaskEndEvent.task_instance_state": (3, 2),
         "airflow.triggers.base:BaseTaskEndEvent.xcoms": (3, 2),
+        "airflow.triggers.base:BaseTrigger.on_kill": (3, 3),
+        "airflow.triggers.base:BaseTrigger.task_instance": (3, 3),
     },
     # Checked before a SQL operator is given the lock's session.
     "sql": {

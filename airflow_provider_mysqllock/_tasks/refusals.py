@@ -11,18 +11,18 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_USE_GROUP = "put it in a MySqlLockTaskGroup, which holds the lock meanwhile"
+USE_GROUP = "put it in a MySqlLockTaskGroup, which holds the lock meanwhile"
 _NEVER_RUNS = "Airflow never runs it in a Python worker, so it would take no lock. Lock the tasks that do the work"
-_ALWAYS_DEFERS = f"it always defers, which would drop the lock. Use the sensor that does not, or {_USE_GROUP}"
+_ALWAYS_DEFERS = f"it always defers, which would drop the lock. Use the sensor that does not, or {USE_GROUP}"
 # The classes are known by name, since importing them would slow down every DAG file.
 _BY_CLASS = {
     "EmptyOperator": _NEVER_RUNS,
     "DateTimeSensorAsync": _ALWAYS_DEFERS,
     "TimeDeltaSensorAsync": _ALWAYS_DEFERS,
-    "HITLOperator": f"it waits for input off the worker, which would drop the lock. Instead, {_USE_GROUP}",
+    "HITLOperator": f"it waits for input off the worker, which would drop the lock. Instead, {USE_GROUP}",
     "TriggerDagRunOperator": (
         "the run that it triggers would go on without the lock. Lock that DAG's tasks, or set "
-        f"wait_for_completion=True and {_USE_GROUP}"
+        f"wait_for_completion=True and {USE_GROUP}"
     ),
 }
 
@@ -35,14 +35,14 @@ def _reason(task: Any) -> str | None:
         return _NEVER_RUNS
     arguments = wrapping.known_arguments(task)
     if task.start_from_trigger:
-        return f"it starts in the triggerer, where it has no lock. Set start_from_trigger=False, or {_USE_GROUP}"
+        return f"it starts in the triggerer, where it has no lock. Set start_from_trigger=False, or {USE_GROUP}"
     if arguments.get("deferrable"):
         return (
             "it defers, which would drop the lock while its work goes on. Give the operator deferrable=False "
-            f"(the lock's own deferrable=True still frees the slot while it waits), or {_USE_GROUP}"
+            f"(the lock's own deferrable=True still frees the slot while it waits), or {USE_GROUP}"
         )
     if arguments.get("mode") == "reschedule":
-        return f"it would drop the lock between pokes. Set mode='poke', or {_USE_GROUP}"
+        return f"it would drop the lock between pokes. Set mode='poke', or {USE_GROUP}"
     return None
 
 
@@ -64,7 +64,7 @@ def run_to_the_end(task: Any, work: Callable[[], T]) -> T:
             log.exception("on_kill() failed, so work that runs elsewhere may go on without the lock.")
         raise LockError(
             f"Task {task.task_id!r} asked to {verb} while it held a lock, which would drop the lock before its "
-            f"work is done. Have it finish on the worker, or {_USE_GROUP}."
+            f"work is done. Have it finish on the worker, or {USE_GROUP}."
         ) from leaving
 
 

@@ -76,7 +76,10 @@ with DAG("supervisor_requests", params={"lock": ""}, default_args={"on_failure_c
     async def awaited():
         try:
             lose_lock_during_next_request()
-            await asyncio.gather(ask("requests.a"), ask("requests.a"))
+            # One request waits for its answer, and the other for its turn on the socket.
+            first = asyncio.create_task(asyncio.to_thread(Variable.get, "requests.a"))
+            await asyncio.sleep(0.2)
+            await asyncio.gather(first, ask("requests.a"))
             await asyncio.sleep(60)
         finally:
             note("clean-up", await ask("requests.b"))
