@@ -8,6 +8,7 @@ import traceback
 from contextlib import ExitStack, suppress
 
 import pytest
+import trustme
 from airflow.sdk.exceptions import AirflowNotFoundException
 from holders import owner
 
@@ -66,6 +67,8 @@ def tls_demands(ca):
         {"SSL-Mode": " verify_identity ", "ssl": {"ca": ca}},
         {"ssl": json.dumps({"ca": ca})},
         {"ssl": "true"},
+        {"ssl_mode": "REQUIRED", "ssl_ca": ca},
+        {"ssl_mode": "PREFERRED", "ssl_ca": ca},
         {"ssl_ca": ca, "ssl_verify_cert": "True", "ssl_verify_identity": True},
     ]
 
@@ -91,6 +94,14 @@ def test_required_tls_is_never_downgraded(server):
 def test_a_certificate_from_another_authority_is_refused(server):
     with pytest.raises(LockError, match="CERTIFICATE_VERIFY_FAILED"):
         hook_with(server, {"ssl_mode": "VERIFY_CA"}).acquire("name")
+
+
+@pytest.mark.parametrize("mode", [None, "PREFERRED", "REQUIRED"])
+def test_a_given_ca_is_verified_under_any_mode(server, tmp_path, mode):
+    trustme.CA().cert_pem.write_to_path(ca := str(tmp_path / "other.pem"))
+    for extra in [{"ssl_ca": ca}, {"ssl": {"ca": ca}}]:
+        with pytest.raises(LockError, match="CERTIFICATE_VERIFY_FAILED"):
+            hook_with(server, {"ssl_mode": mode, **extra}).acquire("name")
 
 
 @pytest.mark.parametrize(
@@ -166,7 +177,7 @@ def test_a_writable_replica_is_refused(server):
             replica.sql("GRANT REPLICATION CLIENT ON *.* TO nogrants")
         replica.sql("START REPLICA" if server.flavor == "mariadb" else "START REPLICA IO_THREAD")
         until(lambda: "Waiting for" in replica.sql("SHOW REPLICA STATUS")[0][0])
-        assert_refused_unless_vouched_for(replica, "a replica")
+        assert_refused_unless_vouched_for(replica, "If it is a replica.*If it is your primary")
 
 
 def test_a_node_of_a_multi_primary_group_is_refused():
@@ -180,6 +191,15 @@ def test_a_node_of_a_multi_primary_group_is_refused():
         node.stop()
         node.start(*options)
         assert_refused_unless_vouched_for(node, "multi-primary")
+
+
+def test_an_sql_node_of_an_ndb_cluster_is_refused():
+    with servers.mysql() as node:
+        node.stop()
+        # The server is real, and goes on without the rest of its cluster, which is not there.
+        cluster = f"--ndb-connectstring={node.host}:{servers.free_port()}"
+        node.start("--ndbcluster", cluster, "--ndb-wait-connected=0", "--ndb-wait-setup=0")
+        assert_refused_unless_vouched_for(node, "NDB Cluster")
 
 
 def test_a_galera_node_is_refused(mariadb):

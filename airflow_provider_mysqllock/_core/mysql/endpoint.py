@@ -23,6 +23,11 @@ _TLS_FLAGS = {
     "verify_identity": "VERIFY_IDENTITY",
     "check_hostname": "VERIFY_IDENTITY",
 }
+_SAFE_CHARSETS = {
+    *("utf8mb4", "utf8mb3", "utf8", "ascii", "latin1", "latin2", "latin5", "latin7"),
+    *("cp850", "cp852", "cp1250", "cp1251", "cp1257", "koi8r", "macroman", "tis620"),
+}
+"""Python and the server agree on every character of these, and none has a backslash as one of its bytes."""
 
 
 @dataclass(frozen=True)
@@ -49,9 +54,6 @@ class Endpoint:
         extra = normalise_extra(extra)
         try:
             tls, tls_required = _tls(extra)
-            charset = str(extra.get("charset", "utf8mb4")).strip().lower().replace("utf-8", "utf8")
-            if charset_by_name(charset) is None:
-                raise ValueError(f"charset {charset!r} is not a MySQL character set.")
             driver_args = {
                 "host": (host or "").strip() or "localhost",
                 "port": int(port or 3306),
@@ -60,7 +62,7 @@ class Endpoint:
                 # PyMySQL would encode text as Latin-1; the mysql client and mysqlclient send UTF-8.
                 "password": (password or "").encode(),
                 "database": schema or None,
-                "charset": charset,
+                "charset": safe_charset(extra.get("charset", "utf8mb4")),
                 "cursorclass": _CURSORS.get(str(extra.get("cursor")).strip().lower(), cursors.Cursor),
                 "connect_timeout": parse_seconds("connect_timeout", extra.get("connect_timeout", 10)),
                 "ssl": tls,
@@ -69,6 +71,18 @@ class Endpoint:
             return cls(conn_id, driver_args, tls_required, parse_flag("single_node", extra.get("single_node", False)))
         except (ValueError, OSError) as error:
             raise ValueError(f"Connection {conn_id!r}: {error}") from error
+
+
+def safe_charset(asked: object) -> str:
+    """The charset to talk to the server in. In an unsafe one, text can change or run as SQL.
+
+    For example, Python writes a yen sign as a backslash in sjis. utf8mb4 takes the place of such a charset: the
+    server converts text to each column's own charset in any case.
+    """
+    charset = str(asked).strip().lower().replace("utf-8", "utf8")
+    if charset_by_name(charset) is None:
+        raise ValueError(f"charset {charset!r} is not a MySQL character set.")
+    return charset if charset in _SAFE_CHARSETS else "utf8mb4"
 
 
 def normalise_extra(extra: Mapping[str, Any]) -> dict[str, Any]:
@@ -105,10 +119,9 @@ def _tls_mode(settings: Mapping[str, Any], iam: bool) -> str:
         if mode not in _TLS_MODES:
             raise ValueError(f"ssl_mode must be one of {', '.join(_TLS_MODES)}, not {settings['mode']!r}.")
         asked.append(mode)
-    elif settings.keys() & {"ca", "capath"} and "verify_cert" not in settings:
-        asked.append("VERIFY_CA")
-    elif settings.keys() & _TLS_FILES:
-        asked.append("REQUIRED")
+    if "DISABLED" not in asked and settings.keys() & _TLS_FILES:
+        has_ca = bool(settings.keys() & {"ca", "capath"})
+        asked.append("VERIFY_CA" if has_ca and "verify_cert" not in settings else "REQUIRED")
     if parse_flag("ssl_disabled", settings.get("disabled", False)):
         asked.append("DISABLED")
     if "DISABLED" in asked and set(asked) != {"DISABLED"}:

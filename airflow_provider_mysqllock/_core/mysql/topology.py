@@ -16,17 +16,22 @@ def hazard(conn: Connection) -> str | None:
     settings = dict(
         conn.rows(
             "SHOW GLOBAL VARIABLES WHERE Variable_name IN ('read_only', 'innodb_read_only', 'wsrep_on',"
-            " 'group_replication_group_name', 'group_replication_single_primary_mode')"
+            " 'group_replication_group_name', 'group_replication_single_primary_mode', 'ndb_connectstring')"
         )
     )
     if is_on(settings.get("wsrep_on")):
         return "a Galera node, and a cluster does not share named locks"
     if settings.get("group_replication_group_name") and not is_on(settings["group_replication_single_primary_mode"]):
         return "a node of a multi-primary group, which does not share named locks"
+    if "ndb_connectstring" in settings:  # The variable exists only while the NDB engine is on.
+        return "an SQL node of an NDB Cluster, which does not share named locks"
     if is_on(settings.get("read_only")) or is_on(settings.get("innodb_read_only")):
         return "read-only, so most likely a replica, which does not share named locks with its primary"
     if _replicates(conn):
-        return "a replica, which does not share named locks with its primary"
+        return (
+            "writable, and replicates from another server. If it is a replica, it does not share named locks with "
+            'its primary. If it is your primary, and only takes some data from elsewhere, it needs "single_node"'
+        )
     return None
 
 
