@@ -1,5 +1,7 @@
 """What this package raises and warns."""
 
+from collections.abc import Sequence
+
 from airflow_provider_mysqllock._values.holder import Holder
 
 __all__ = ["LockBusyError", "LockError", "LockLostError", "PerRunLockNameWarning"]
@@ -14,9 +16,13 @@ class LockError(Exception):
 
 
 class LockBusyError(LockError):
-    """Someone else still held the lock when the timeout ended. ``holder`` is what ``hook.holder()`` would give."""
+    """Someone else still held the lock when the timeout ended.
+
+    ``holder`` and ``holders`` are what the hook's methods of those names gave then.
+    """
 
     holder: Holder | None = None
+    holders: Sequence[Holder] = ()
 
 
 class LockLostError(LockError):

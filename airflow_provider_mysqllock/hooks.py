@@ -1,5 +1,6 @@
 """One persistent MySQL session, and the named locks that it holds."""
 
+import os
 import sys
 import threading
 import weakref
@@ -13,12 +14,12 @@ from airflow.sdk import conf
 from airflow.sdk.exceptions import AirflowSkipException, DownstreamTasksSkipped
 
 from airflow_provider_mysqllock import _airflow
-from airflow_provider_mysqllock._core.lock import holders, options
-from airflow_provider_mysqllock._core.lock.claims import Exclusive
+from airflow_provider_mysqllock._core.lock import blockers, holders, options
+from airflow_provider_mysqllock._core.lock.claims import Claim, claims_for
 from airflow_provider_mysqllock._core.lock.locker import Locker
-from airflow_provider_mysqllock._core.lock.names import Names, parse_name, parse_names
+from airflow_provider_mysqllock._core.lock.names import LockName, Names, parse_name, parse_names
 from airflow_provider_mysqllock._core.lock.session import Session, Settings
-from airflow_provider_mysqllock._core.lock.waiting import Request
+from airflow_provider_mysqllock._core.lock.waiting import Request, Wait
 from airflow_provider_mysqllock._core.mysql import transactions
 from airflow_provider_mysqllock._core.mysql.endpoint import Endpoint, normalise_extra
 from airflow_provider_mysqllock._core.process.interrupts import shielded
@@ -31,6 +32,9 @@ if TYPE_CHECKING:
 
 __all__ = ["HeldLock", "Holder", "MySqlLockHook", "get_current_lock"]
 
+_POOL_OPTIONS = ("poolclass", "pool_size", "max_overflow", "pool_timeout", "pool_use_lifo")
+_TOKEN_VARIABLE = "MYSQL_LOCK_FENCING_TOKEN"
+_inherited_token = os.environ.get(_TOKEN_VARIABLE)
 _held: list["HeldLock"] = []
 
 
@@ -61,14 +65,29 @@ class MySqlLockHook(MySqlHook):
         super().__init__(mysql_conn_id=options.parse_conn_id(mysql_conn_id), **kwargs)
         self.lease = configured_lease() if lease is None else options.parse_lease(lease)
         self._force_stop = None if force_stop is None else parse_flag("force_stop", force_stop)
-        self._locker = Locker(self.lease)
-        self._closes_on_exit: list[bool] = []
-        weakref.finalize(self, self._locker.abandon)
+        self._start_afresh()
 
     @property
     def force_stop(self) -> bool:
         # Not decided in __init__: a hook may be made while the DAG file is read, before its task runs.
         return _airflow.in_task_process() if self._force_stop is None else self._force_stop
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has a session of its own."""
+        if self._locker.counts:
+            raise LockError(
+                "A hook that holds a lock cannot be copied or pickled: the copy's SQL would not be under it."
+            )
+        return {key: value for key, value in vars(self).items() if key not in ("_locker", "_closes_on_exit", "_log")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__ = dict(state)
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        self._locker = Locker(self.lease)
+        self._closes_on_exit: list[bool] = []
+        weakref.finalize(self, self._locker.abandon)
 
     def __enter__(self) -> Self:
         # `with get_current_lock().hook as hook:` must not end the task's lock.
@@ -80,6 +99,7 @@ class MySqlLockHook(MySqlHook):
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if self._closes_on_exit.pop():
             _held[:] = [lock for lock in _held if lock.hook is not self]
+            _export_token()
             self._locker.close(_failure(error))
 
     @shielded
@@ -89,21 +109,22 @@ class MySqlLockHook(MySqlHook):
             raise LockError("This hook cannot be closed inside its own lock. It is released when the block ends.")
         self._locker.close(_abort_in_flight(), goes_on=False)
 
-    def lock(self, name: Names, timeout: Seconds | None = 0) -> "HeldLock":
+    def lock(self, name: Names, timeout: Seconds | None = 0, *, max_holders: int | None = 1) -> "HeldLock":
         """Hold a name, or all of a list of names, for a ``with`` block.
 
         :param timeout: how long to wait. ``None`` or negative: no limit.
+        :param max_holders: share the name with others, up to this many in all. ``None``: with any who share it.
         :raises LockBusyError: someone else still holds it when the timeout ends.
         :raises LockError: the server gave NULL or an error. Nothing is held.
         :raises LockLostError: at the end of the block, if the lock did not hold throughout.
         """
-        return HeldLock(self, _request(name, timeout))
+        return HeldLock(self, self._request(name, timeout, max_holders))
 
     @shielded
-    def acquire(self, name: Names, timeout: Seconds | None = 0) -> bool:
+    def acquire(self, name: Names, timeout: Seconds | None = 0, *, max_holders: int | None = 1) -> bool:
         """Like :meth:`lock`, but gives False when busy. Call :meth:`release` in a ``finally``, once for each True."""
         try:
-            self._locker.acquire(self._settings, _request(name, timeout), force_stop=self.force_stop)
+            self._locker.acquire(self._settings, self._request(name, timeout, max_holders), force_stop=self.force_stop)
         except LockBusyError:
             return False
         return True
@@ -114,14 +135,16 @@ class MySqlLockHook(MySqlHook):
 
         :raises LockLostError: the lock did not hold throughout.
         """
-        self._locker.release(parse_names(name), _abort_in_flight(), goes_on=False)
+        self._locker.release(self._as_held(name), _abort_in_flight(), goes_on=False)
 
     def holder(self, name: str) -> Holder | None:
-        """Who has the lock, or ``None`` if it is free."""
-        holder_sql = holders.holder_id_sql(parse_name(name))
-        marker = self._session().open_marker()
-        (holder_id,) = marker.select(f"{holder_sql} a")
-        return None if holder_id is None else holders.describe_holder(marker, holder_id)
+        """Who has the lock, or ``None`` if it is free. Of several, the first."""
+        return next(iter(self.holders(name)), None)
+
+    def holders(self, name: str) -> list[Holder]:
+        """Everyone who has the lock."""
+        wanted, marker = parse_name(name), self._session().open_marker()
+        return list(holders.describe_holders(marker, blockers.holder_ids(marker, wanted)).values())
 
     def transaction(self) -> AbstractContextManager[Any]:
         """Yield a cursor, and commit at the end of the block or roll back on an error.
@@ -139,10 +162,17 @@ class MySqlLockHook(MySqlHook):
         from sqlalchemy import NullPool, create_engine
         from sqlalchemy.engine import URL
 
+        # The URL opens nothing, so it has no password. The pool's options have nothing to act on.
+        connection = self.connection
+        url = URL.create(
+            "mysql+pymysql", connection.login, None, connection.host, connection.port, self.schema or connection.schema
+        )
+        kept = {key: value for key, value in (engine_kwargs or {}).items() if key not in _POOL_OPTIONS}
         return create_engine(
-            URL.create("mysql+pymysql"),
+            url,
             creator=lambda: transactions.GuestHandle(self._session().transactions, self),
-            **{**(engine_kwargs or {}), "poolclass": NullPool},
+            poolclass=NullPool,
+            **kept,
         )
 
     @contextmanager
@@ -151,6 +181,18 @@ class MySqlLockHook(MySqlHook):
         with shared.mutex, transactions.GuestHandle(shared, self) as handle:
             handle.autocommit(autocommit)
             yield handle
+
+    def _request(self, name: Names, timeout: Seconds | None, max_holders: int | None) -> Request:
+        count = options.parse_max_holders(max_holders)
+        # On MariaDB each spelling is a lock of its own to plain clients, which an exclusive holder keeps out.
+        names = parse_names(name) if count == 1 else self._as_held(name)
+        return Request(claims_for(names, count), Wait(parse_timeout("timeout", timeout)))
+
+    def _as_held(self, name: Names) -> list[LockName]:
+        """The names, each in the letter case in which this hook holds it, if it does."""
+        counts = self._locker.counts
+        held = {one.key: one for one in counts}
+        return list(dict.fromkeys(one if one in counts else held.get(one.key, one) for one in parse_names(name)))
 
     def _session(self) -> Session:
         return self._locker.session(self._settings)
@@ -188,7 +230,7 @@ class MySqlLockHook(MySqlHook):
 
 
 class HeldLock:
-    """What ``with hook.lock(...)`` and :func:`get_current_lock` give. Only ``hook`` and ``names`` are public."""
+    """What ``with hook.lock(...)`` and :func:`get_current_lock` give. Its constructor is not public."""
 
     def __init__(self, hook: MySqlLockHook, request: Request, *, whole_task: bool = False) -> None:
         self.hook = hook
@@ -196,6 +238,14 @@ class HeldLock:
         self._request = request
         self._whole_task = whole_task
         self._thread = 0
+        self._claims: list[Claim] = []
+
+    @property
+    def fencing_token(self) -> int:
+        """A number that rises with every hold of the name. What you write to can refuse a lower one."""
+        if not self._claims:
+            raise LockError("A lock has a fencing token only once it is held.")
+        return max(claim.fencing_token for claim in self._claims)
 
     @property
     def names(self) -> list[str]:
@@ -205,13 +255,16 @@ class HeldLock:
     def __enter__(self) -> Self:
         self.hook._locker.acquire(self.hook._settings, self._request, force_stop=self.hook.force_stop)
         self._thread = threading.get_ident()
+        self._claims = self._request.held
         _held.append(self)
+        _export_token()
         return self
 
     @shielded
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if self in _held:  # Or the hook was closed first, and has released it.
             _held.remove(self)
+            _export_token()
             self.hook._locker.release(self._request.names, _failure(error), sweep=self._whole_task)
 
 
@@ -242,6 +295,11 @@ def internals(hook: MySqlLockHook) -> Internals:
     return Internals(hook)
 
 
+def claims_of(lock: HeldLock) -> list[Claim]:
+    """For the rest of this package, like :class:`Internals`."""
+    return lock._claims
+
+
 def get_current_lock() -> HeldLock:
     """The innermost lock that this thread holds in a ``with`` block, or else the lock of the running task."""
     for lock in _held[::-1]:
@@ -260,8 +318,13 @@ def configured_failover_delay() -> float:
     return options.parse_failover_delay(value)
 
 
-def _request(name: Names, timeout: Seconds | None) -> Request:
-    return Request([Exclusive(one) for one in parse_names(name)], parse_timeout("timeout", timeout))
+def _export_token() -> None:
+    """Give child processes the token of the main thread's innermost lock. Other threads share its environment."""
+    tokens = [str(lock.fencing_token) for lock in _held if lock._thread == threading.main_thread().ident]
+    if token := tokens[-1] if tokens else _inherited_token:
+        os.environ[_TOKEN_VARIABLE] = token
+    else:
+        os.environ.pop(_TOKEN_VARIABLE, None)
 
 
 def _endpoint_of(reference: "weakref.ref[MySqlLockHook]") -> Endpoint:

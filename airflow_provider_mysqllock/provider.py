@@ -24,6 +24,16 @@ def get_provider_info() -> dict[str, Any]:
                         "example": None,
                         "default": "300",
                     },
+                    "failover_delay": {
+                        "description": (
+                            "Seconds within which work stops if its server is silent, and for which no work starts on "
+                            "a server that has just started or become writable. 0 turns both off."
+                        ),
+                        "version_added": "0.2.0",
+                        "type": "float",
+                        "example": None,
+                        "default": "30",
+                    },
                     "conn_ids": {
                         "description": "The connections that the Locks page and the CLI look at, comma-separated.",
                         "version_added": "0.1.0",

@@ -12,7 +12,6 @@ from airflow.triggers.base import BaseTrigger, TriggerEvent
 from asgiref.sync import sync_to_async
 
 from airflow_provider_mysqllock._core.lock.names import describe, parse_names
-from airflow_provider_mysqllock._values.parsing import parse_timeout
 from airflow_provider_mysqllock.errors import LockError
 
 if TYPE_CHECKING:
@@ -27,10 +26,12 @@ class MySqlLockTrigger(BaseTrigger):
 
     :param lock_names: the names, all of which have to be free.
     :param mysql_conn_id: an ordinary MySQL connection.
-    :param run_key: identifies the task's DAG run. A holder from that run puts the deadline off by ``timeout``.
+    :param run_key: identifies the task's DAG run. A holder from that run lifts the deadline.
     :param since: when the task began to wait, in seconds since the epoch. The longest waiter is woken first.
     :param deadline: when it stops waiting, likewise. ``None``: never.
-    :param timeout: the task's whole timeout in seconds. ``None``: no limit.
+    :param timeout: not used. Waiters that release 0.1 stored have it.
+    :param max_holders: as the task has it. It is stored only if it is not 1, so a triggerer of release 0.1 can run
+        every other waiter.
     """
 
     def __init__(
@@ -41,6 +42,7 @@ class MySqlLockTrigger(BaseTrigger):
         since: float = 0,
         deadline: float | None = None,
         timeout: float | None = None,
+        max_holders: int | None = 1,
     ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.lock_names = lock_names
@@ -49,27 +51,29 @@ class MySqlLockTrigger(BaseTrigger):
         self.since = since
         self.deadline = deadline
         self.timeout = timeout
+        self.max_holders = max_holders
 
     def serialize(self) -> tuple[str, dict[str, Any]]:
         keys = ("lock_names", "mysql_conn_id", "run_key", "since", "deadline", "timeout")
-        return f"{__name__}.MySqlLockTrigger", {key: getattr(self, key) for key in keys}
+        shared = {} if self.max_holders == 1 else {"max_holders": self.max_holders}
+        return f"{__name__}.MySqlLockTrigger", {key: getattr(self, key) for key in keys} | shared
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
         endpoint = await sync_to_async(self._endpoint)()
-        from airflow_provider_mysqllock._core.lock import waitlist
+        from airflow_provider_mysqllock._core.lock import claims, waitlist
 
         deadline = math.inf if self.deadline is None else self.deadline
-        timeout = parse_timeout("timeout", self.timeout)
-        waiter = waitlist.Waiter(parse_names(self.lock_names), self.run_key, self.since, deadline, timeout)
+        names = parse_names(self.lock_names)
+        waiter = waitlist.Waiter(claims.claims_for(names, self.max_holders), self.run_key, self.since, deadline)
         waitlist.join(endpoint, waiter)
-        self.log.info("Watching %s.", describe(waiter.names))
+        self.log.info("Watching %s.", describe(names))
         try:
             in_turn = await asyncio.wrap_future(waiter.woken)
         except LockError as error:
             event: dict[str, Any] = {"error": str(error)}
         else:
-            put_off = None if self.deadline is None else waiter.deadline
-            event = {"timed_out": not in_turn, "since": self.since, "deadline": put_off}
+            kept = None if math.isinf(waiter.deadline) else waiter.deadline
+            event = {"timed_out": not in_turn, "since": self.since, "deadline": kept}
         yield TriggerEvent(event)
 
     def _endpoint(self) -> "Endpoint":

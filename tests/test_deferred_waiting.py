@@ -68,20 +68,22 @@ def test_a_wait_ends_by_on_busy_but_a_later_try_never_skips(small, stock, lock_n
         run = small.trigger("deferred_outcomes", {"lock": lock_name})
         assert run.wait_task("cleared") == "skipped"
         run.clear("cleared")
-        run.wait(240)
+        for task_id in ("skips", "fails", "retried", "times_out"):
+            run.wait_task(task_id)
+        run.wait_task("cleared", "deferred")
+    run.wait(240)
     assert run.states() == {
         "free": "success",
         "no_wait": "skipped",
         "skips": "skipped",
         "fails": "failed",
         "retried": "failed",
-        "cleared": "failed",
+        "cleared": "success",
         "times_out": "failed",
     }
-    assert starts(small, lock_name) == Counter(free=1, no_wait=1, skips=2, fails=2, retried=3, cleared=3, times_out=2)
+    assert starts(small, lock_name) == Counter(free=1, no_wait=1, skips=2, fails=2, retried=2, cleared=3, times_out=2)
     assert "TaskDeferralTimeout" in run.log("times_out")
-    for task_id in ("retried", "cleared"):
-        assert "a retry never skips" in run.log(task_id)
+    assert "since this task is a retry or was cleared" in run.log("cleared")
 
 
 def test_a_waiter_that_is_woken_in_vain_keeps_its_first_deadline(small, stock, lock_name):

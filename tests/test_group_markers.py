@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from airflow_provider_mysqllock._core.lock.claims import Member
 from airflow_provider_mysqllock._core.lock.names import MEMBER_MARKERS, parse_name
-from airflow_provider_mysqllock._core.lock.waiting import Request
+from airflow_provider_mysqllock._core.lock.waiting import Request, Wait
 from airflow_provider_mysqllock._groups.layout import new_token
 from airflow_provider_mysqllock.hooks import HeldLock, MySqlLockHook
 from devstack.wait import until
@@ -18,7 +18,10 @@ def test_members_past_the_number_of_markers_wait_their_turn(hook, conn_id, lock_
     started = []
 
     def member(number):
-        with MySqlLockHook(conn_id) as own, HeldLock(own, Request([Member(parse_name(lock_name), token)], math.inf)):
+        with (
+            MySqlLockHook(conn_id) as own,
+            HeldLock(own, Request([Member(parse_name(lock_name), token)], Wait(math.inf))),
+        ):
             started.append(number)
             go.wait()
 

@@ -37,14 +37,14 @@ def busy_skips_the_task_and_what_follows_and_notes_the_run(scene):
     assert holder.states() == {"work": "success", "after": "success"}
 
 
-def a_plain_client_keeps_tasks_out_and_a_later_try_fails_instead_of_skipping(scene):
+def a_plain_client_keeps_tasks_out_and_each_try_fails_as_on_busy_asks(scene):
     with scene.server.connect() as client:
         take(client, scene.lock)
         failing, skipping = scene.trigger("lock_fails", "new"), scene.trigger("lock_skips", "new")
 
         assert failing.wait() == "failed"
         assert "failing, as on_busy asks" in failing.log("work", 1)
-        assert "a retry never skips" in failing.log("work", 2)
+        assert "failing, as on_busy asks" in failing.log("work", 2)
         assert skipping.wait_task("work") == "skipped"
     assert not scene.ticks("new")
 
@@ -83,7 +83,9 @@ def a_failure_that_a_retry_policy_reschedules_waits_instead_of_skipping(scene):
 
 def mapped_siblings_wait_instead_of_skipping(scene):
     run = scene.holder("lock_siblings")
-    run.until(lambda: len(is_waited_for(scene.server, scene.lock)) == 2, what="both siblings to wait")
+    run.until(
+        lambda: sorted(map(str, run.states().values())) == ["running", "running", "up_for_reschedule"], what="the waits"
+    )
     stranger = scene.trigger("lock_skips", "new")
     assert stranger.wait_task("work") == "skipped"
     (scene.folder / "old.finish").touch()
@@ -116,7 +118,7 @@ BOTH = [
 ]
 ONE = [
     six_competing_runs_of_two_dags_never_overlap,
-    a_plain_client_keeps_tasks_out_and_a_later_try_fails_instead_of_skipping,
+    a_plain_client_keeps_tasks_out_and_each_try_fails_as_on_busy_asks,
     a_retry_waits_instead_of_skipping,
     the_decorator_does_all_that_task_does,
     a_missing_connection_fails_and_never_skips,

@@ -5,9 +5,13 @@ import time
 
 import pytest
 from rivals import held
+from waiters import Line
 
+from airflow_provider_mysqllock._core.lock import turns
 from airflow_provider_mysqllock._core.lock import waitlist as _waitlist
+from airflow_provider_mysqllock._core.lock.line import Position
 from airflow_provider_mysqllock._core.lock.names import parse_name, run_tag_prefix
+from airflow_provider_mysqllock.hooks import MySqlLockHook
 from airflow_provider_mysqllock.triggers import MySqlLockTrigger
 from devstack.wait import until
 
@@ -15,6 +19,7 @@ from devstack.wait import until
 @pytest.fixture(autouse=True)
 def no_waitlist_outlives_its_test(monkeypatch):
     monkeypatch.setattr(_waitlist, "TURN", 2)
+    monkeypatch.setattr(_waitlist, "_QUIET", 0.01)
     yield
     for waitlist in list(_waitlist._waitlists.values()):
         waitlist._conn.sever("was ended by the test")
@@ -71,14 +76,15 @@ def test_each_release_wakes_one_waiter_among_all_triggerers(server, make_conn, l
             await looks()
             assert len(fired(triggers)) == count
             assert count > 1 or fired(triggers) in ([2], [3])
-            with held(server, lock_name):  # The woken task.
+            with held(server, lock_name, parse_name(lock_name).companion("arrived")):  # The woken task.
                 await looks()
 
     asyncio.run(scenario())
 
 
 def test_without_turns_one_release_wakes_every_waiter(server, conn_id, lock_name, monkeypatch):
-    monkeypatch.setattr(_waitlist._Waitlist, "_take_turns", lambda *args: True)
+    monkeypatch.setattr(turns, "begin", lambda *args: True)
+    monkeypatch.setattr(Position, "advance", lambda *args: True)
 
     async def scenario():
         with held(server, lock_name):
@@ -141,7 +147,7 @@ def test_the_deadline_ends_a_wait_unless_the_holder_is_of_the_same_run(server, c
             assert not sibling.done()
         event = await asyncio.wait_for(sibling, 30)
         assert event["timed_out"] is False
-        assert event["deadline"] > deadline
+        assert event["deadline"] is None
 
     asyncio.run(scenario())
 
@@ -177,6 +183,53 @@ def test_a_silent_server_does_not_block_the_event_loop(server, network, make_con
     asyncio.run(scenario())
 
 
+def test_a_triggerer_that_restarts_keeps_its_waiters_order(conn_id, lock_name, monkeypatch):
+    monkeypatch.setattr(_waitlist, "_QUIET", 5)
+    monkeypatch.setattr(_waitlist, "TURN", 0.3)
+
+    async def scenario():
+        triggers, woken = [], []
+        for count, since in enumerate((3, 1, 4, 2), 1):  # The lock is free, and they come back in any order.
+            triggers.append(start([lock_name], conn_id, since=since))
+            await waiting(count)
+        for event in asyncio.as_completed(triggers, timeout=60):
+            woken.append((await event)["since"])
+        assert woken == [1, 2, 3, 4]
+
+    asyncio.run(scenario())
+
+
+def test_as_many_sharers_are_woken_as_fit(server, conn_id, lock_name, looks, monkeypatch):
+    monkeypatch.setattr(_waitlist, "TURN", 600)
+
+    async def scenario():
+        with held(server, lock_name), Line(conn_id, lock_name) as line:
+            triggers = [start([lock_name], conn_id, since=index, max_holders=2) for index in range(3)]
+            await asyncio.to_thread(line.reaches, 3)
+        with MySqlLockHook(conn_id) as first, MySqlLockHook(conn_id) as second:
+            for trigger, hook in zip(triggers, (first, second), strict=False):
+                await asyncio.wait_for(trigger, 30)
+                assert hook.acquire(lock_name, max_holders=2)
+                with held(server, parse_name(lock_name).companion("arrived")):
+                    await looks()
+            await looks()
+            assert fired(triggers) == [0, 1]
+        await asyncio.wait_for(triggers[2], 30)
+
+    asyncio.run(scenario())
+
+
+def test_a_turn_is_stored_like_this(server, conn_id, lock_name):
+    async def scenario():
+        await asyncio.wait_for(start([lock_name], conn_id), 30)
+        (waitlist,) = _waitlist._waitlists.values()
+        query = f"SELECT IS_USED_LOCK('mysqllock:{parse_name(lock_name).key}:turn')"
+        assert server.sql(query) == [(waitlist._conn.thread_id(),)]
+
+    asyncio.run(scenario())
+
+
 def test_a_deferred_waiter_is_stored_like_this():
     stored = {"lock_names": ["a"], "mysql_conn_id": "c", "run_key": "r", "since": 1, "deadline": 3, "timeout": 2}
     assert MySqlLockTrigger(**stored).serialize() == ("airflow_provider_mysqllock.triggers.MySqlLockTrigger", stored)
+    assert MySqlLockTrigger(**stored, max_holders=None).serialize()[1] == stored | {"max_holders": None}

@@ -12,7 +12,7 @@ from airflow_provider_mysqllock._values.holder import Holder
 XCOM_KEY = "_mysqllock"
 """Its value is a list of records: a locked task in a locked group has two. A skip stands alone."""
 
-State = Literal["waiting", "deferred", "holding", "member", "skipped"]
+State = Literal["waiting", "deferred", "rescheduled", "holding", "member", "skipped"]
 
 
 @dataclass(frozen=True)
@@ -30,4 +30,5 @@ class Record:
     holder: Holder | None = None
     """Who caused a skip."""
     reason: str = ""
-    """The skip's reason, as the log has it."""
+    """The skip's reason, as the log has it, or why a waiter has no limit."""
+    max_holders: int | None = 1

@@ -1,25 +1,31 @@
 """Run a task's work under its lock, and turn the server's answer into the task's outcome."""
 
-from collections.abc import Callable
+import copy
+import logging
+import math
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from airflow.providers.mysql.hooks.mysql import MySqlHook
-from airflow.sdk import BaseOperator, Context, conf
+from airflow.sdk import BaseOperator, Context
 from airflow.sdk.exceptions import AirflowSkipException
 
-from airflow_provider_mysqllock._airflow import is_later_attempt, wrapping
-from airflow_provider_mysqllock._core.lock.claims import Exclusive, Member
+from airflow_provider_mysqllock._airflow import wrapping
+from airflow_provider_mysqllock._core.lock.claims import claims_for
 from airflow_provider_mysqllock._core.lock.names import LockName, parse_names
 from airflow_provider_mysqllock._core.lock.options import LockOptions, parse_conn_id
-from airflow_provider_mysqllock._core.lock.waiting import Request
-from airflow_provider_mysqllock._tasks.deferral import DeferredWait
-from airflow_provider_mysqllock._tasks.membership import own_names
+from airflow_provider_mysqllock._core.lock.waiting import Request, Wait
+from airflow_provider_mysqllock._tasks.membership import member_claims, own_names
 from airflow_provider_mysqllock._tasks.refusals import kill_once
 from airflow_provider_mysqllock._tasks.report import Report
+from airflow_provider_mysqllock._tasks.waiting import TaskWait
+from airflow_provider_mysqllock._tasks.waiting import is_deferrable as is_deferrable
 from airflow_provider_mysqllock.errors import LockBusyError
 from airflow_provider_mysqllock.hooks import MySqlLockHook, internals
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -42,35 +48,33 @@ def run_locked(
     name: object,
     conn_id: str,
     options: LockOptions,
-    member_of: LockName | None = None,
+    member_of: Mapping[str, Any] | LockName | None = None,
+    group: bool = False,
+    own_work: str | None = None,
 ) -> T:
-    """1: do the work. 0: defer, skip or fail. NULL or an error: fail, which is the ``LockError`` going by.
+    """1: do the work. 0: wait, skip or fail. NULL or an error: fail, which is the ``LockError`` going by.
 
-    :param member_of: work as a member of the group whose holder has this token (see ``Locker.acquire``).
+    :param member_of: work as a member under the hold that ``membership.describe_hold`` has described.
+    :param group: the lock is for a group, which keeps its slot only while it is first in line.
+    :param own_work: a reason, to follow "since", why no other run can stand in for that group.
     """
     names = parse_names(name)
-    # A later try may find its own earlier one holding the lock, and skipping would turn half-done work green.
-    is_retry = is_later_attempt(context)
     sql_settings = _sql_settings(task, parse_conn_id(conn_id))
     with MySqlLockHook(conn_id, lease=options.lease, **(sql_settings or {})) as hook:
-        timeout = max(options.timeout, hook.lease) if is_retry else options.timeout
-        wait = None
-        if member_of is None:
-            names = own_names(names, hook)
-            resumed_with = getattr(task, "_lock_wait", None)
-            if resumed_with or is_deferrable(options):
-                wait = DeferredWait(context, hook, names, timeout, resumed_with)
-        claims = [Member(one, member_of) if member_of else Exclusive(one) for one in names]
-        request = Request(claims, 0 if wait else timeout, outwait_run=not wait)
+        if member_of:  # It can only have to wait for a free marker, which other members give back.
+            hold = {"names": name, "token": member_of.text} if isinstance(member_of, LockName) else member_of
+            request = Request(member_claims(hold), Wait(math.inf))
+        else:
+            names = own_names(names, hook, options.max_holders)
+            wait = TaskWait(task, context, names, options, group=group, group_reason=own_work)
+            request = Request(claims_for(names, options.max_holders), wait)
         lock = internals(hook).task_lock(request, partial(kill_once, task))
-        report = Report(context, hook, names)
+        report = Report(context, hook, request)
         acquired = False
         try:
             with report, lock, wrapping.lend_sql_hook(task, hook) if sql_settings else nullcontext():
                 acquired = True
                 report.acquired()
-                if wait:
-                    wait.acquired()
                 try:
                     return work()
                 except tuple(wrapping.LEAVING) as error:
@@ -82,22 +86,23 @@ def run_locked(
             busy = error
         else:
             raise leaving
-        if wait and wait.goes_on(busy):
-            report.deferred(busy)
-            wait.defer(task.execution_timeout)
-    if is_retry:
-        raise LockBusyError(f"{busy}; a retry never skips, so it fails after waiting {timeout:g} s.", busy.lock_name)
-    advice = "Raise lock_timeout to wait longer." if timeout else "Set lock_timeout to wait."
+    if wait.has_left:
+        report.left(busy, deferred=wait.defers)
+        wait.leave(hook.get_conn_id())
+    _skip_or_fail(context, options, busy, report)
+
+
+def _skip_or_fail(context: Any, options: LockOptions, busy: LockBusyError, report: Report) -> NoReturn:
+    advice = "Raise lock_timeout to wait longer." if options.timeout else 'Set lock_timeout or on_busy="wait" to wait.'
     if options.on_busy == "fail":
-        raise LockBusyError(f"{busy}; failing, as on_busy asks. {advice}", busy.lock_name)
+        failure = copy.copy(busy)
+        failure.args = (f"{busy}; failing, as on_busy asks. {advice}",)
+        raise failure
+    cause = "as on_busy asks" if options.on_busy else "since another run can stand in for this one"
+    log.info("%s; skipping, %s. %s", busy, cause, advice)
+    context["mysql_lock_busy"] = busy  # For on_skipped_callback.
     report.skipped(busy)
     raise AirflowSkipException(f"{busy}; skipping. {advice}")
-
-
-def is_deferrable(options: LockOptions) -> bool:
-    if options.deferrable is None:
-        return conf.getboolean("operators", "default_deferrable", fallback=False)
-    return options.deferrable
 
 
 def _sql_settings(task: Any, conn_id: str) -> dict[str, Any] | None:

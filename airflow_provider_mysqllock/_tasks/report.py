@@ -4,7 +4,7 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
 from datetime import timedelta
@@ -18,7 +18,8 @@ from airflow_provider_mysqllock._airflow.record import XCOM_KEY, Record, State
 from airflow_provider_mysqllock._airflow.wrapping import RESUME
 from airflow_provider_mysqllock._core.lock import holders
 from airflow_provider_mysqllock._core.lock.claims import HolderGoneError
-from airflow_provider_mysqllock._core.lock.names import LockName, describe, run_tag_prefix
+from airflow_provider_mysqllock._core.lock.names import describe, run_tag_prefix
+from airflow_provider_mysqllock._core.lock.waiting import Request
 from airflow_provider_mysqllock._tasks.publisher import Publisher
 from airflow_provider_mysqllock._values.holder import duration
 from airflow_provider_mysqllock.errors import LockBusyError, LockLostError
@@ -35,10 +36,11 @@ _writing = threading.Lock()
 class Report:
     """Entered before a task asks for its lock, and left after the release. It never fails the task."""
 
-    def __init__(self, context: Context, hook: MySqlLockHook, names: Sequence[LockName]) -> None:
+    def __init__(self, context: Context, hook: MySqlLockHook, request: Request) -> None:
         self._context = context
         self._hook = hook
-        self._names = names
+        self._request = request
+        self._names = request.names
         self._pid = os.getpid()
         waited_deferred = reporting.resumed_at(context) == RESUME
         self._asked_at = context["ti"].start_date.timestamp() if waited_deferred else time.time()
@@ -74,11 +76,14 @@ class Report:
         if self._context["task"].is_async and _airflow.in_task_process():
             self._publisher.flush()
 
-    def deferred(self, busy: LockBusyError) -> None:
-        log.info("%s; waiting in the triggerer.", busy)
-        self._count("deferred")
+    def left(self, busy: LockBusyError, *, deferred: bool) -> None:
+        """The task gives up its slot, and waits on."""
+        state: State = "deferred" if deferred else "rescheduled"
+        where, reason = "in the triggerer" if deferred else "without a worker slot", self._request.wait.reason
+        log.info("%s; waiting %s%s.", busy, where, reason and f", since {reason}")
+        self._count(state)
         Publisher.stop_all()
-        self._write(self._record("deferred", self._asked_at))
+        self._write(self._record(state, self._asked_at))
 
     def skipped(self, busy: LockBusyError) -> None:
         self._count("skipped")
@@ -112,7 +117,15 @@ class Report:
 
     def _record(self, state: State, since: float) -> Record:
         names = tuple(name.text for name in self._names)
-        return Record(state, since, self._context["ti"].try_number, self._hook.get_conn_id(), names)
+        return Record(
+            state,
+            since,
+            self._context["ti"].try_number,
+            self._hook.get_conn_id(),
+            names,
+            reason=self._request.wait.reason,
+            max_holders=self._request.claims[0].max_holders,
+        )
 
     def _write(self, *told: Record) -> None:
         with _best_effort("tell the Locks page about this task"):

@@ -54,7 +54,7 @@ class Remote(MySqlLockOperator):
 
 
 with DAG("lock_skips", **WIDE):
-    task.mysql_lock(work, **LOCK, lease=10)() >> task(lambda: None, task_id="after")()
+    task.mysql_lock(work, **LOCK, on_busy="skip", lease=10)() >> task(lambda: None, task_id="after")()
 
 with DAG("lock_waits", **WIDE):
     Remote(task_id="work", python_callable=work, lock_timeout=None, lease=10, **LOCK)
@@ -66,21 +66,21 @@ with DAG("lock_fails", **WIDE):
     task.mysql_lock(work, on_busy=" Fail ", lease=5, retries=1, retry_delay=0, **LOCK)()
 
 with DAG("lock_retries", **WIDE):
-    task.mysql_lock(work, retries=1, retry_delay=5, **LOCK)()
+    task.mysql_lock(work, on_busy="skip", retries=1, retry_delay=5, **LOCK)()
 
 with suppress(ImportError):  # Airflow 3.2 has no retry policies.
     from airflow.sdk import ExceptionRetryPolicy, RetryAction, RetryRule
 
     with DAG("lock_reschedules", **WIDE):
         policy = ExceptionRetryPolicy([RetryRule(ValueError, RetryAction.RESCHEDULE, max_reschedules=1)])
-        task.mysql_lock(work, retry_policy=policy, retry_delay=10, **LOCK)()
+        task.mysql_lock(work, on_busy="skip", retry_policy=policy, retry_delay=10, **LOCK)()
 
 with DAG("lock_times_out", **WIDE):
     Remote(task_id="work", python_callable=work, lock_timeout=None, execution_timeout=timedelta(seconds=15), **LOCK)
 
 with DAG("lock_siblings", **WIDE):
 
-    @task.mysql_lock(task_id="work", **LOCK)
+    @task.mysql_lock(task_id="work", on_busy="skip", **LOCK)
     def sibling(n, dag_run=None, ti=None):
         return work(dag_run, ti)
 

@@ -1,4 +1,4 @@
-"""Who holds a lock, as far as the server shows it to an account with no grants."""
+"""Who is behind a connection id, as far as the server shows it to an account with no grants."""
 
 import socket
 from collections import defaultdict
@@ -7,7 +7,6 @@ from contextlib import suppress
 
 import pymysql
 
-from airflow_provider_mysqllock._core.lock.names import LockName
 from airflow_provider_mysqllock._core.mysql.connection import Connection
 from airflow_provider_mysqllock._values.holder import Holder, TaskIdentity
 
@@ -42,17 +41,6 @@ def _task(attributes: Mapping[str, str]) -> TaskIdentity | None:
     return None
 
 
-def holder_id_sql(name: LockName, ignore: tuple[int, int] = (0, 0)) -> str:
-    """An expression for the session that keeps a new holder out: it has the name, or failing that a marker.
-
-    :param ignore: the asker's own two sessions.
-    """
-    return (
-        f"COALESCE(NULLIF(IS_USED_LOCK({name.sql}),{ignore[0]}),"
-        f"NULLIF(IS_USED_LOCK({name.marker_sql}),{ignore[1]}),{name.any_member_sql})"
-    )
-
-
 def stamp(conn: Connection, holder_id: int, held_seconds: float) -> None:
     """Tell other sessions since when a holder has had its lock, until ``conn`` is closed.
 
@@ -72,17 +60,17 @@ def describe_holder(conn: Connection, connection_id: int) -> Holder:
     return describe_holders(conn, [connection_id])[connection_id]
 
 
-def describe_holders(conn: Connection, connection_ids: Collection[int]) -> dict[int, Holder]:
-    if not connection_ids:
+def describe_holders(conn: Connection, wanted: Collection[int]) -> dict[int, Holder]:
+    if not wanted:
         return {}
-    ids = ",".join(f"{id_:d}" for id_ in connection_ids)
+    ids = ",".join(f"{id_:d}" for id_ in wanted)
     accounts: dict[int, tuple[str, str, int | None]] = {}
     attributes: defaultdict[int, dict[str, str]] = defaultdict(dict)
     held: dict[int, int] = {}
     # A description is a courtesy: a proxy or a hardened server may refuse any of this.
     with suppress(pymysql.Error):
         since = "|".join(f"(IS_USED_LOCK({_stamp_sql('id', bit)}) IS NOT NULL)<<{bit}" for bit in _STAMP_BITS)
-        each_id = " UNION ALL ".join(f"SELECT {id_:d} id" for id_ in connection_ids)
+        each_id = " UNION ALL ".join(f"SELECT {id_:d} id" for id_ in wanted)
         whole = f"IS_USED_LOCK({_stamp_sql('id', _STAMP_WHOLE)})"
         # Asked again after the bits: they go one by one too, when the session ends.
         rows = conn.rows(f"SELECT id,UNIX_TIMESTAMP(),{since} a,{whole} b FROM ({each_id}) ids WHERE {whole}")
@@ -97,7 +85,7 @@ def describe_holders(conn: Connection, connection_ids: Collection[int]) -> dict[
         ):
             attributes[id_][key] = value
     holders = {}
-    for id_ in connection_ids:
+    for id_ in wanted:
         user, host, idle_seconds = accounts.get(id_, (None, None, None))
         host = attributes[id_].get("af_host", host)
         holders[id_] = Holder(id_, user, host, _task(attributes[id_]), held.get(id_), idle_seconds)

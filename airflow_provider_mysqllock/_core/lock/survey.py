@@ -51,6 +51,11 @@ def claims(conn: Connection, names: Collection[LockName]) -> dict[LockName, Clai
     return found
 
 
+def owners(conn: Connection, names: Collection[LockName]) -> dict[LockName, int | None]:
+    """The connection id that has each name itself."""
+    return dict(zip(names, _evaluate(conn, [f"IS_USED_LOCK({name.sql})" for name in names]), strict=True))
+
+
 def held(conn: Connection, tags: Collection[str]) -> set[str]:
     ids = _evaluate(conn, [f"IS_USED_LOCK({literal(tag)})" for tag in tags])
     return {tag for tag, id_ in zip(tags, ids, strict=True) if id_}

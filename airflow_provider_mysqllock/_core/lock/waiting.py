@@ -1,113 +1,270 @@
-"""Wait for a lock under one deadline, saying who holds it."""
+"""Take claims together or not at all, standing in line while they are busy. This knows no kind of claim."""
 
+import enum
 import logging
+import math
+import threading
 import time
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
+from dataclasses import dataclass
+from weakref import WeakSet
 
 import pymysql
 
-from airflow_provider_mysqllock._core.lock import holders
+from airflow_provider_mysqllock._core.lock import blockers, failover, holders, line, turns
+from airflow_provider_mysqllock._core.lock.blockers import Blocker
 from airflow_provider_mysqllock._core.lock.claims import Claim
 from airflow_provider_mysqllock._core.lock.lease import heartbeat_interval
-from airflow_provider_mysqllock._core.lock.names import LockName, run_tag_prefix
+from airflow_provider_mysqllock._core.lock.names import LockName
 from airflow_provider_mysqllock._core.lock.session import Session
 from airflow_provider_mysqllock._core.mysql.connection import Connection
 from airflow_provider_mysqllock.errors import LockBusyError, LockError
 
 log = logging.getLogger(__name__)
 
+_LOOK_EVERY = 1.0
 _REPORT_EVERY = 60
-_MARKER_POLL = 0.01
+_POLL = 0.01
+_SECOND_CHANCE = 0.05
+"""How long to wait for a holder that shows no work. It may be a rival that is about to give the name back."""
+_OVERTAKE_AFTER = 12.0
+"""How long a lock is free before a holder of another lock goes ahead of the line. A woken task has less to start."""
 
 
-def blocker(conn: Connection, name: LockName, run: str, ours: tuple[int, int] = (0, 0)) -> tuple[int | None, bool]:
-    """The session that keeps a waiter from a lock, and whether it belongs to the waiter's DAG run.
-
-    :param ours: the waiter's own two sessions.
-    """
-    holder = holders.holder_id_sql(name, ours)
-    (holder_id,) = conn.select(f"{holder} a")
-    if holder_id is None:
-        return None, False
-    # A sibling that has just ended has no tag either, so a stranger counts only if it is still there.
-    tagged, still = conn.select(f"IS_USED_LOCK('{run_tag_prefix(run)}{holder_id:d}') a,{holder} b")
-    return (holder_id, tagged is not None) if tagged or still == holder_id else (None, False)
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.sessions: WeakSet[Session] = WeakSet()
+        """Those on which this thread has asked for locks."""
 
 
-def blocker_of(session: Session, name: LockName) -> tuple[int | None, bool]:
-    return blocker(session.open_marker(), name, session.settings.run or "", (session.main_id, session.marker_id))
+_thread = _Thread()
 
 
-def put_off(deadline: float, now: float, timeout: float) -> float:
-    """The deadline of a waiter that finds a holder from its own DAG run."""
-    return max(deadline, now + max(timeout, 1))
+class Verdict(enum.Enum):
+    STAY = enum.auto()
+    LEAVE = enum.auto()
+    """Stop waiting here, to go on elsewhere."""
+    GIVE_UP = enum.auto()
+
+
+@dataclass(frozen=True)
+class Obstacle:
+    """What a waiter sees when it looks up."""
+
+    name: LockName
+    blocker: Blocker | None
+    """``None``: the lock is free, and others are ahead in the line."""
+    position: line.Position
+    conn: Connection
+    """For further questions."""
+
+
+class Wait:
+    """For how long to wait. Locked tasks extend this with their own rules."""
+
+    in_turn = False
+    """Whether a triggerer keeps the first place in the line for this waiter."""
+    holds_up_others = False
+    """Whether the holder of another lock may be waiting for this waiter to end."""
+    reason = ""
+    """Why it waits without a limit, for the log."""
+
+    def __init__(self, timeout: float) -> None:
+        self._timeout = timeout
+        self.deadline = math.inf
+
+    def start(self) -> None:
+        self.deadline = time.monotonic() + self._timeout
+
+    @property
+    def seconds_left(self) -> float:
+        return math.inf if self.reason else max(0, self.deadline - time.monotonic())
+
+    def decide(self, obstacle: Obstacle) -> Verdict:
+        return Verdict.STAY if self.seconds_left else Verdict.GIVE_UP
 
 
 class Request:
-    """Claims that are to be taken together, under one deadline.
+    """Claims that are to be taken together."""
 
-    :param outwait_run: keep waiting, past the timeout, while the holder belongs to the same DAG run.
-    """
-
-    def __init__(self, claims: Sequence[Claim], timeout: float, outwait_run: bool = False) -> None:
+    def __init__(self, claims: Sequence[Claim], wait: Wait) -> None:
         self.claims = claims
         self.names = [claim.name for claim in claims]
-        self.attempted_at = self._report_at = time.monotonic()
-        self._timeout = timeout
-        self._deadline: float | None = None
-        self._outwait_run = outwait_run
+        self.wait = wait
+        self.attempted_at = 0.0
+        """When the last attempt began, in monotonic time. The lease counts from then."""
+        self.held: list[Claim] = []
+        """Once taken, the claims that stand for the names. A name that was held already keeps its own."""
 
     def take(self, session: Session) -> None:
-        """Take those of the claims that the session does not have yet, or none."""
-        self._deadline = None
+        """Take those of the claims that the session does not have yet, or none.
+
+        :raises LockBusyError: the wait gave up, or left.
+        """
+        _thread.sessions.add(session)
+        keys = {name.key for name in self.names}
+        for held in _held(session):
+            if held.name.key in keys:
+                refuse_narrower(held, self.claims[0].max_holders)
+        if new := [claim for claim in self.claims if claim.name not in session.claims]:
+            _Taking(self, session, new).run()
+        standing = {claim.name: claim for claim in _held(session)}
+        self.held = [standing[name] for name in self.names]
+
+
+class _Taking:
+    def __init__(self, request: Request, session: Session, claims: list[Claim]) -> None:
+        self._request, self._wait, self._session, self._claims = request, request.wait, session, claims
+        self._queues = not claims[0].follows_another
+        self._position = line.Position(session.main, claims, may_block=not session.claims)
+        self._blocked = claims[0]
+        """The claim that was last found busy. It is asked for first, so that no other is held meanwhile."""
+        self._report_at = 0.0
+        self._free_since: tuple[object, float] | None = None
+        self._had_second_chance = False
+
+    def run(self) -> None:
+        session, wait = self._session, self._wait
+        failover.outwait(session)
+        wait.start()
+        queues = self._queues and wait.seconds_left and not wait.in_turn
+        behind_others = queues and any(line.last_place(session.main, claim.name) >= 0 for claim in self._claims)
+        taken = not behind_others and self._attempt(0)
+        if wait.in_turn:
+            turns.arrive(session.main, self._request.names[0])
+        if taken:
+            return
+        try:
+            self._stand_in_line()
+        except (LockError, pymysql.Error):
+            if not (session.ended or session.main.fault):
+                self._position.leave()
+            raise
+        self._position.leave()
+
+    def _stand_in_line(self) -> None:
+        session, wait = self._session, self._wait
+        # The first pass does not wait, so that the log and the outcome come at once.
+        until = 0.0
+        while not self._try_until(until):
+            if time.monotonic() >= until:
+                if self._look_up():
+                    return
+                session.ensure_usable()
+                wait.deadline += failover.outwait(session)
+                pause = min(_LOOK_EVERY, heartbeat_interval(session.settings.lease), wait.seconds_left)
+                until = time.monotonic() + pause
+
+    def _try_until(self, until: float) -> bool:
+        # Nobody gives up over a lock that is free, so one whose time is up asks out of turn.
+        if not (self._queues and self._wait.seconds_left):
+            return self._attempt(until)
+        if not self._position.advance(until):
+            return False
+        if not (taken := self._attempt(until)):
+            self._position.hold_back_sharers(self._blocked)
+        return taken
+
+    def _attempt(self, until: float) -> bool:
+        """Take every claim or none, waiting until this monotonic time for the one that was busy."""
+        session, first = self._session, self._blocked
+        self._request.attempted_at = time.monotonic()
         reserved: list[Claim] = []
         try:
-            for claim in self.claims:
-                if claim.name not in session.claims:
-                    self._until(session, claim.name, partial(claim.reserve, session))
-                    reserved.append(claim)
-            for claim in reserved:
-                self._until(session, claim.name, partial(_confirm_after, claim, session))
+            for claim in [first, *(other for other in self._claims if other is not first)]:
+                if not claim.reserve(session, until - time.monotonic() if claim is first else 0):
+                    self._blocked = claim
+                    break
+                reserved.append(claim)
+            else:
+                if not (unconfirmed := next((claim for claim in reserved if not claim.confirm(session)), None)):
+                    return True
+                self._blocked = unconfirmed
         except (LockError, pymysql.Error):
-            for claim in () if session.ended or session.main.fault else reserved:
-                claim.release(session)
+            if not (session.ended or session.main.fault):
+                self._give_back(reserved)
             raise
+        self._give_back(reserved)
+        if self._blocked in reserved:
+            self._outwait_markers(until)
+        return False
 
-    def _until(self, session: Session, name: LockName, attempt: Callable[[float], bool]) -> None:
-        """Call ``attempt(seconds)`` until it gives true. Slices are short, so the session never looks idle."""
-        seconds = 0.0
-        while True:
-            self.attempted_at = time.monotonic()
-            if attempt(seconds):
+    def _give_back(self, claims: list[Claim]) -> None:
+        for claim in reversed(claims):
+            claim.release(self._session)
+
+    def _outwait_markers(self, until: float) -> None:
+        """Markers are polled, because the heartbeat needs their connection too."""
+        if self._position.place == 0:
+            self._position.hold_back_sharers(self._blocked)
+        while (left := until - time.monotonic()) > 0:
+            time.sleep(min(left, _POLL))
+            if not self._session.open_marker().select(f"{self._blocked.blocker_sql} a")[0]:
                 return
-            now = time.monotonic()
-            if self._deadline is None:
-                self._deadline = self.attempted_at + self._timeout
-            if now >= min(self._deadline, self._report_at):
-                self._deadline = self._look_at_holder(session, name, now, self._deadline)
-            session.ensure_usable()
-            seconds = min(heartbeat_interval(session.settings.lease), self._deadline - time.monotonic())
 
-    def _look_at_holder(self, session: Session, name: LockName, now: float, deadline: float) -> float:
-        """Report the holder or give up. Returns the deadline, which a holder from our own run puts off."""
-        holder_id, same_run = blocker_of(session, name)
-        if holder_id is None:  # Freed just now, so "busy" would be untrue.
-            return deadline
-        if same_run and self._outwait_run:
-            deadline = put_off(deadline, now, self._timeout)
-        if now < min(deadline, self._report_at):
-            return deadline
-        holder = holders.describe_holder(session.open_marker(), holder_id)
-        if now >= deadline:
-            busy = LockBusyError(f"Lock {name} is held by {holder}", name.text)
-            busy.holder = holder
-            raise busy
-        log.info("Lock %s is held by %s; waiting.", name, holder)
-        self._report_at = now + _REPORT_EVERY
-        return deadline
+    def _look_up(self) -> bool:
+        """See who is in the way, and do as the wait decides. True if the claims were taken after all."""
+        session, wait, position = self._session, self._wait, self._position
+        in_line = wait.seconds_left and self._queues and position.place != 0
+        claim = next(one for one in self._claims if one.name == position.name) if in_line else self._blocked
+        marker = session.open_marker()
+        blocker = blockers.blocker(marker, claim, session.settings.run)
+        if blocker:
+            self._free_since = None
+            if math.isinf(wait.seconds_left):
+                _refuse_to_wait_for_oneself(marker, claim)
+        elif not in_line:  # It was freed just now, so "busy" would be untrue.
+            return False
+        elif self._may_overtake() and self._attempt(0):
+            return True
+        verdict = wait.decide(Obstacle(claim.name, blocker, position, marker))
+        if verdict is Verdict.GIVE_UP and not (blocker and (blocker.works or self._had_second_chance)):
+            self._had_second_chance = True
+            return self._attempt(time.monotonic() + _SECOND_CHANCE)
+        if verdict is not Verdict.STAY:
+            raise _busy(marker, claim.name, blocker)
+        if blocker and time.monotonic() >= self._report_at:
+            log.info("%s; waiting%s.", _busy(marker, claim.name, blocker), wait.reason and f", since {wait.reason}")
+            self._report_at = time.monotonic() + _REPORT_EVERY
+        return False
+
+    def _may_overtake(self) -> bool:
+        """The first in line may need a second name, whose holder waits for us. Keeping our place would be deadlock."""
+        rank, now = self._position.rank, time.monotonic()
+        if not self._free_since or self._free_since[0] != rank:
+            self._free_since = rank, now
+        holds_a_lock = any(session.claims for session in _thread.sessions)
+        return (holds_a_lock or self._wait.holds_up_others) and now - self._free_since[1] >= _OVERTAKE_AFTER
 
 
-def _confirm_after(claim: Claim, session: Session, seconds: float) -> bool:
-    time.sleep(max(0, min(seconds, _MARKER_POLL)))
-    return claim.confirm(session)
+def _busy(conn: Connection, name: LockName, blocker: Blocker | None) -> LockBusyError:
+    if not blocker:
+        return LockBusyError(f"Lock {name} is kept for a waiter that came earlier", name.text)
+    ids = blockers.holder_ids(conn, name) or [blocker.connection_id]
+    found = list(holders.describe_holders(conn, ids).values())
+    busy = LockBusyError(f"Lock {name} is held by {' and '.join(map(str, found))}", name.text)
+    busy.holder, busy.holders = found[0], found
+    return busy
+
+
+def _held(session: Session) -> list[Claim]:
+    return [claim for claim in list(session.claims.values()) if isinstance(claim, Claim)]
+
+
+def _refuse_to_wait_for_oneself(conn: Connection, wanted: Claim) -> None:
+    """Raise if this thread has a seat of the name, on this server, through another hook."""
+    for session in _thread.sessions:
+        for held in _held(session):
+            if held.name.key == wanted.name.key and conn.select(f"{held.check_sql(session)} a")[0]:
+                refuse_narrower(held, wanted.max_holders)
+
+
+def refuse_narrower(held: Claim, max_holders: int | None) -> None:
+    """A holder may take its name again only as it has it, or shared more widely."""
+    if (max_holders or math.inf) < (held.max_holders or math.inf):
+        raise LockError(
+            f"Lock {held.name} is held here with max_holders={held.max_holders}, so it cannot be taken with "
+            f"max_holders={max_holders} too: that would wait for itself. Take it with max_holders={max_holders} "
+            "from the start, or release it first.",
+            held.name.text,
+        )

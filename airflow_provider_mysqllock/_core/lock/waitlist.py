@@ -1,25 +1,26 @@
-"""Deferred waiters of one process: one thread and one session for each server account, however many wait.
+"""Deferred waiters of one process: one thread and one connection for each server account, however many wait.
 
-When a lock is free, one waiter is woken. Its "turn", a companion lock, keeps every triggerer from waking
-another until the name has been taken or the turn has run out. A turn only saves task starts: the woken task
-asks for the lock like any other.
+That connection holds their places in the lines. When the lock is free for the first, it is woken, and its place is
+kept until its task has asked for the lock (see ``turns``).
 """
 
+import math
 import threading
 import time
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import cache, lru_cache
 from typing import Any
 
 import pymysql
 
-from airflow_provider_mysqllock._core.lock.holders import holder_id_sql
-from airflow_provider_mysqllock._core.lock.names import LockName, literal
-from airflow_provider_mysqllock._core.lock.sql import release_lock, taken
-from airflow_provider_mysqllock._core.lock.waiting import blocker, put_off
+from airflow_provider_mysqllock._core.lock import blockers, survey, turns
+from airflow_provider_mysqllock._core.lock.claims import Claim, claims_for
+from airflow_provider_mysqllock._core.lock.line import Position
+from airflow_provider_mysqllock._core.lock.names import LockName
 from airflow_provider_mysqllock._core.mysql.connection import Connection
 from airflow_provider_mysqllock._core.mysql.endpoint import Endpoint
 from airflow_provider_mysqllock.errors import LockError
@@ -28,7 +29,9 @@ TURN = 10.0
 """Seconds for a woken task to start. One that never does holds up the next waiter for this long."""
 _POLL = 0.1
 _ANSWER_TIMEOUT = 30
-_COLUMNS = 500
+_QUIET = 1.0
+"""A triggerer that restarts gets its waiters back in any order. It wakes none until none has come for this long."""
+_LONGEST_START = 10.0
 
 _mutex = threading.Lock()
 _waitlists: dict[tuple[Any, ...], "_Waitlist"] = {}
@@ -38,16 +41,13 @@ _waitlists: dict[tuple[Any, ...], "_Waitlist"] = {}
 class Waiter:
     """Times are seconds since the epoch, since they pass between machines."""
 
-    names: Sequence[LockName]
+    claims: Sequence[Claim]
     run: str
     since: float
     deadline: float
-    timeout: float
+    """It becomes infinite when the waiter meets a holder from its own run."""
     woken: Future[bool] = field(default_factory=Future)
-    """True: try now. False: a holder from another run has outlasted the deadline. Cancel it to leave."""
-
-    def outwait_sibling(self) -> None:
-        self.deadline = put_off(self.deadline, time.time(), self.timeout)
+    """True: it is this waiter's turn. False: its deadline has passed. Cancel it to leave."""
 
 
 def join(endpoint: Endpoint, waiter: Waiter) -> None:
@@ -58,18 +58,7 @@ def join(endpoint: Endpoint, waiter: Waiter) -> None:
             waitlist = _Waitlist(key, endpoint)
             threading.Thread(target=waitlist.serve, name="mysqllock-waitlist", daemon=True).start()
             _waitlists[key] = waitlist
-        _waitlists[key].waiters.append(waiter)
-
-
-def end_turn(conn: Connection, name: LockName) -> None:
-    """With the name taken, let the triggerer see that. It would miss a short task, and sit out the whole turn."""
-    give_up = time.monotonic() + 5 * _POLL
-    while conn.select(f"IS_USED_LOCK({_turn_sql(name)}) a")[0] and time.monotonic() < give_up:
-        time.sleep(_POLL / 5)
-
-
-def _turn_sql(name: LockName) -> str:
-    return literal(name.companion("turn"))
+        _waitlists[key].add(waiter)
 
 
 class _Waitlist:
@@ -77,14 +66,22 @@ class _Waitlist:
         self.waiters: list[Waiter] = []
         self._key = key
         self._endpoint = endpoint
-        self._turns: dict[str, tuple[LockName, float]] = {}
-        """By the name's key: the name, and when its turn runs out."""
+        self._started_at = self._awake_at = time.monotonic()
+        self._positions: dict[Waiter, Position] = {}
+        self._turns: dict[Waiter, float] = {}
+        """The waiters that were woken, and when their turns run out."""
+        self._is_of_run = lru_cache(4096)(lambda ids, run: blockers.is_of_run(self._conn, ids, run))
+
+    def add(self, waiter: Waiter) -> None:
+        self.waiters.append(waiter)
+        if (now := time.monotonic()) < self._awake_at or self._awake_at == self._started_at:
+            self._awake_at = min(now + _QUIET, self._started_at + _LONGEST_START)
 
     def serve(self) -> None:
         try:
             self._conn = Connection(self._endpoint, answer_timeout=_ANSWER_TIMEOUT, charset="utf8mb4", autocommit=True)
             try:
-                # A triggerer that vanishes must not keep its turns.
+                # A triggerer that vanishes must not keep its places.
                 self._conn.rows(f"SET SESSION wait_timeout={_ANSWER_TIMEOUT}")
                 while (waiters := self._still_waiting()) is not None:
                     self._look(waiters)
@@ -114,57 +111,61 @@ class _Waitlist:
                 waiter.woken.set_exception(error)
 
     def _look(self, waiters: list[Waiter]) -> None:
-        names = {name for waiter in waiters for name in waiter.names} | {name for name, _ in self._turns.values()}
-        busy = self._busy(names)
-        for name, runs_out in list(self._turns.values()):
-            if name in busy or time.monotonic() >= runs_out:
-                self._release_turn(name)
-        elsewhere: set[str] = set()
-        blocker_of = cache(partial(blocker, self._conn))
+        self._end_turns()
+        for gone in self._positions.keys() - self._turns.keys() - set(waiters):
+            self._positions.pop(gone).leave()
+        first = self._move_up(waiters)
+        if time.monotonic() < self._awake_at:
+            return
+        watched = [waiter for waiter in waiters if waiter in first or math.isfinite(waiter.deadline)]
+        # One cheap question finds most of the locks that are busy.
+        owners = survey.owners(self._conn, {claim.name for waiter in watched for claim in waiter.claims})
+        blocker_of = cache(self._blocker)
+        for waiter in watched:
+            if math.isfinite(waiter.deadline) or not any(owners[claim.name] for claim in waiter.claims):
+                self._serve(waiter, waiter in first, blocker_of)
+
+    def _blocker(self, name: LockName, max_holders: int | None) -> tuple[int, ...]:
+        """The connections of the name's holders, if they keep such a claim out."""
+        (claim,) = claims_for([name], max_holders)
+        (id_,) = self._conn.select(f"{claim.blocker_sql} a")
+        return (id_, *blockers.connection_ids(self._conn, name)) if id_ else ()
+
+    def _end_turns(self) -> None:
+        for waiter, runs_out in list(self._turns.items()):
+            name = waiter.claims[0].name
+            if turns.has_arrived(self._conn, name) or time.monotonic() >= runs_out:
+                turns.end(self._conn, name)
+                del self._turns[waiter]
+
+    def _move_up(self, waiters: list[Waiter]) -> set[Waiter]:
+        """Move every waiter up. Returns those that are first."""
+        alike: defaultdict[object, list[Waiter]] = defaultdict(list)
         for waiter in waiters:
-            blocked = next((name for name in waiter.names if name in busy), None)
-            if blocked is None:
-                if self._take_turns(waiter.names, elsewhere) and not _wake(waiter, True):
-                    for name in waiter.names:
-                        self._release_turn(name)
+            self._positions.setdefault(waiter, Position(self._conn, waiter.claims))
+            alike[tuple((claim.name.key, claim.max_holders) for claim in waiter.claims)].append(waiter)
+        first = set()
+        for group in alike.values():
+            # The best of their places goes to the longest waiter, whichever reached this triggerer first.
+            ahead: Position | None = None
+            positions = sorted((self._positions[waiter] for waiter in group), key=lambda position: position.rank)
+            for waiter, position in zip(group, positions, strict=True):
+                self._positions[waiter] = position
+                if not (ahead and position.is_right_behind(ahead)) and position.advance():
+                    first.add(waiter)
+                ahead = position
+        return first
+
+    def _serve(self, waiter: Waiter, is_first: bool, blocker_of: Callable[..., tuple[int, ...]]) -> None:
+        if claim := next((claim for claim in waiter.claims if blocker_of(claim.name, claim.max_holders)), None):
+            if is_first:
+                self._positions[waiter].hold_back_sharers(claim)
+            if self._is_of_run(blocker_of(claim.name, claim.max_holders), waiter.run):
+                waiter.deadline = math.inf
             elif time.time() >= waiter.deadline:
-                holder_id, same_run = blocker_of(blocked, waiter.run)
-                if same_run:
-                    waiter.outwait_sibling()
-                elif holder_id is not None:
-                    _wake(waiter, False)
-
-    def _busy(self, names: set[LockName]) -> set[LockName]:
-        """The names that are held, or one of whose markers is."""
-        held = self._ask((name, f"IS_USED_LOCK({name.sql})") for name in names)
-        return held | self._ask((name, holder_id_sql(name)) for name in names - held)
-
-    def _ask(self, questions: Iterable[tuple[LockName, str]]) -> set[LockName]:
-        """The names whose expression is not NULL."""
-        pending = list(questions)
-        answers: set[LockName] = set()
-        for start in range(0, len(pending), _COLUMNS):
-            batch = pending[start : start + _COLUMNS]
-            row = self._conn.select(",".join(f"{sql} a" for _, sql in batch))
-            answers |= {name for (name, _), answer in zip(batch, row, strict=True) if answer is not None}
-        return answers
-
-    def _take_turns(self, names: Sequence[LockName], elsewhere: set[str]) -> bool:
-        """Take the turns of all the names or none. ``elsewhere`` collects those that another triggerer has."""
-        if any(name.key in self._turns or name.key in elsewhere for name in names):
-            return False
-        for name in {name.key: name for name in names}.values():
-            if not taken(self._conn.select(f"GET_LOCK({_turn_sql(name)},0) a")[0], name):
-                elsewhere.add(name.key)
-                for other in names:
-                    self._release_turn(other)
-                return False
-            self._turns[name.key] = (name, time.monotonic() + TURN)
-        return True
-
-    def _release_turn(self, name: LockName) -> None:
-        if self._turns.pop(name.key, None):
-            release_lock(self._conn, name, _turn_sql(name))
+                _wake(waiter, False)
+        elif is_first and turns.begin(self._conn, waiter.claims[0].name):
+            self._turns[waiter] = time.monotonic() + TURN * _wake(waiter, True)
 
 
 def _wake(waiter: Waiter, in_turn: bool) -> bool:

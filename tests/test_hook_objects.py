@@ -1,0 +1,38 @@
+"""The hook as a Python object: its copies and its engine."""
+
+import copy
+import pickle
+
+import pytest
+import sqlalchemy
+
+from airflow_provider_mysqllock.errors import LockError
+from airflow_provider_mysqllock.hooks import MySqlLockHook
+
+ID = "SELECT CONNECTION_ID()"
+COPIES = [copy.copy, copy.deepcopy, lambda hook: pickle.loads(pickle.dumps(hook))]
+
+
+@pytest.mark.parametrize("duplicate", COPIES)
+def test_a_copy_keeps_the_settings_and_has_a_session_of_its_own(conn_id, lock_name, duplicate):
+    with MySqlLockHook(conn_id, lease=7) as hook, duplicate(hook) as unused:
+        ours = hook.get_first(ID)
+        with duplicate(hook) as used:
+            assert len({ours, unused.get_first(ID), used.get_first(ID)}) == 3
+            assert (unused.lease, used.lease) == (7, 7)
+        with unused.lock(lock_name):
+            assert not hook.acquire(lock_name)
+
+
+@pytest.mark.parametrize("duplicate", COPIES)
+def test_a_hook_that_holds_a_lock_is_not_copied(hook, lock_name, duplicate):
+    with hook.lock(lock_name), pytest.raises(LockError, match="cannot be copied or pickled"):
+        duplicate(hook)
+
+
+def test_the_engine_takes_pool_options_and_names_its_database(hook, server):
+    engine = hook.get_sqlalchemy_engine({"pool_size": 2, "max_overflow": 1, "pool_timeout": 5, "pool_pre_ping": True})
+
+    assert (engine.url.database, engine.url.port, engine.url.password) == ("app", server.port, None)
+    with engine.connect() as connection:
+        assert connection.execute(sqlalchemy.text(ID)).one() == hook.get_first(ID)
