@@ -1,5 +1,7 @@
 """A holder in a process of its own, a successor that waits for it, and the timestamps of both."""
 
+import ctypes
+import os
 import subprocess
 import threading
 import time
@@ -40,6 +42,11 @@ class Work:
         return child
 
 
+def hold_the_gil(seconds):
+    """One C call that keeps the GIL. A signal that reached this thread would cut it short."""
+    assert ctypes.PyDLL(None).usleep(int(seconds * 1e6)) == 0
+
+
 def steady(work):
     work.go_on()
 
@@ -61,6 +68,7 @@ def deaf(work):
 
 
 def _hold(body, connection, name, folder, options, prepare):
+    os.environ["AIRFLOW__MYSQLLOCK__FAILOVER_DELAY"] = str(options.pop("failover_delay", 0))
     if prepare:
         prepare()
     try:

@@ -1,6 +1,5 @@
 """The holder's process is killed, terminated or frozen."""
 
-import ctypes
 import multiprocessing
 import os
 import signal
@@ -8,7 +7,7 @@ import time
 from contextlib import suppress
 
 import pytest
-from holders import TICK, Successor, deaf, is_waited_for, owner, slow_to_stop
+from holders import TICK, Successor, deaf, hold_the_gil, is_waited_for, owner, slow_to_stop
 
 from devstack import processes
 from devstack.wait import until
@@ -98,7 +97,7 @@ def test_a_terminated_waiter_leaves_and_never_runs(hold, server, lock_name, tmp_
 def _hold_the_gil(work, seconds):
     work.tick()
     work.say("frozen", time.time())
-    ctypes.PyDLL(None).usleep(int(seconds * 1e6))
+    hold_the_gil(seconds)
 
 
 def holds_the_gil_briefly(work):

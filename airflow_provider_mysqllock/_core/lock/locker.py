@@ -2,13 +2,14 @@
 
 import copy
 import logging
+import sys
 import threading
 from collections import Counter
 from collections.abc import Callable, Sequence
 
 import pymysql
 
-from airflow_provider_mysqllock._core.lock.lease import GIVE_UP, KILL
+from airflow_provider_mysqllock._core.lock.lease import GIVE_UP
 from airflow_provider_mysqllock._core.lock.names import LockName, describe
 from airflow_provider_mysqllock._core.lock.session import Session, Settings
 from airflow_provider_mysqllock._core.lock.waiting import Request
@@ -29,6 +30,10 @@ class Locker:
         self._lease = lease
         self._session: Session | None = None
         self._work: Work | None = None
+        self._tags: dict[LockName, int] = {}
+        """The tag of the processes that were started under each inner lock."""
+        self._handled_before: dict[LockName, Exception | None] = {}
+        """The error that was being handled when each lock was taken."""
         self._mutex = threading.RLock()
 
     def session(self, settings: Callable[[], Settings], *, locking: bool = False) -> Session:
@@ -63,7 +68,10 @@ class Locker:
             interrupts.register(work)
             session = self._take(settings, request, new)
             if not self.counts:
-                work.begin(session.sentinel if work.force_stop else None, request.attempted_at + KILL * self._lease)
+                session.lease.begin(work, request.attempted_at)
+            elif new:
+                self._tags.update(dict.fromkeys(new, work.nest()))
+            self._handled_before.update(dict.fromkeys(new, _error_in_flight()))
             session.ensure_usable()
             if work.error:
                 raise work.error
@@ -94,7 +102,7 @@ class Locker:
                     on_kill=self.on_kill,
                     cancel_statement=self._cancel_statement,
                 )
-            elif self._work.thread != threading.get_ident():
+            elif self._work.thread is not threading.current_thread():
                 raise LockError(
                     "Another thread is locking with this hook. Locks belong to a session, so the two would not "
                     "exclude each other: give each thread a hook of its own."
@@ -122,7 +130,7 @@ class Locker:
         return session
 
     def _give_back(self, work: Work, names: list[LockName], *, orderly: bool) -> None:
-        """Undo an acquire that failed. Unless that was in order, we cannot know all that the server granted."""
+        """Undo an acquire that failed. If it was cut short, end the session: the server may have granted more."""
         session = self._session
         first = not self.counts
         try:
@@ -160,7 +168,7 @@ class Locker:
 
         :param failure: what the work raised.
         :param goes_on: the caller is sure to let ``failure`` go on, so it can carry the news of a loss.
-        :param sweep: after any failure, stop the processes that the work left running.
+        :param sweep: the work is a whole task, so after a failure nothing that it left running is needed any more.
         """
         session, work = self._session, self._work
         if session and session.forked:
@@ -172,12 +180,21 @@ class Locker:
         was_stopped = work.error is not None
         left = self.counts - Counter(names)
         freed = [name for name in names if name not in left]
+        # release() in a `finally` is not told of an ordinary error.
+        in_flight = None if goes_on else _error_in_flight()
+        handled_before = [self._handled_before.pop(name, None) for name in freed]
+        failed = failure is not None or in_flight not in (None, *handled_before)
+        tags = [self._tags.pop(name, 0) for name in freed]
         if left:
             self.counts = left
-            self._let_go(session, freed)
+            try:
+                if failed and freed and not was_stopped:
+                    work.stop_children(min(tags))
+            finally:
+                self._let_go(session, freed)
         else:
             aborted = failure is not None and not isinstance(failure, Exception)
-            self._finish(session, work, freed, failed=sweep and failure is not None, aborted=aborted)
+            self._finish(session, work, freed, failed=failed, aborted=aborted, whole_task=sweep)
         if (error := work.error) is None or failure is error:
             return
         if isinstance(failure, Interrupt):
@@ -187,7 +204,7 @@ class Locker:
         # Once the work has been told to stop, its errors most likely come from that: a killed child, a dead socket.
         consequence = isinstance(failure, Exception if was_stopped else pymysql.Error)
         if failure is None or consequence or not goes_on:
-            # If it is caught under an enclosing lock, nothing of ours may keep the interrupt from coming again.
+            # Under an enclosing lock, raise a copy. Ours would keep the interrupt alive, which then could not repeat.
             raise copy.copy(error) if self._interrupt_goes_on() else error from failure
         failure.add_note(str(error))
 
@@ -215,20 +232,24 @@ class Locker:
             session.lose("the release was cut short", names=names)
             raise
 
-    def _finish(self, session: Session, work: Work, names: list[LockName], *, failed: bool, aborted: bool) -> None:
+    def _finish(
+        self, session: Session, work: Work, names: list[LockName], *, failed: bool, aborted: bool, whole_task: bool
+    ) -> None:
         """Release the last names: first the work stops, then the locks go."""
         in_order = False
         try:
-            self.counts.clear()  # No sooner: a timeout that strikes before this leaves the release to close().
-            work.finish(failed=failed, aborted=aborted)
-            if not work.strays:
+            self.counts.clear()  # If a timeout fires before this line, close() still finds the locks to release.
+            work.finish(failed=failed, aborted=aborted, whole_task=whole_task)
+            if not work.has_strays:
                 work.end()
                 self._let_go(session, names)
                 in_order = not (session.ended or work.error)
         finally:
             self._work = None
-            if work.strays:
+            if work.has_strays:
                 _linger(session, work)
+                if not (work.error or whole_task):  # No lock was lost, so the hook may go on with a new session.
+                    self._session = None
             elif in_order:
                 session.work = None
             else:
@@ -252,12 +273,16 @@ class Locker:
             self.close()
 
 
+def _error_in_flight() -> Exception | None:
+    error = sys.exception()
+    return error if isinstance(error, Exception) else None
+
+
 def _linger(session: Session, work: Work) -> None:
     """A thread cannot be killed. Keep the locks until the work's threads have ended, or the process has."""
 
     def close_after_threads() -> None:
-        for thread in work.strays:
-            thread.join()
+        work.outlast_strays()
         work.end()
         session.close("its work was stopped", holding=True)
 

@@ -7,7 +7,6 @@ import math
 import secrets
 import threading
 from collections.abc import Callable, Collection, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -18,12 +17,13 @@ from airflow_provider_mysqllock._core.lock import holders
 from airflow_provider_mysqllock._core.lock.lease import GIVE_UP, Lease
 from airflow_provider_mysqllock._core.lock.names import LockName, describe, run_tag_prefix
 from airflow_provider_mysqllock._core.mysql import topology
+from airflow_provider_mysqllock._core.mysql.awaited import AwaitedConnection
 from airflow_provider_mysqllock._core.mysql.connection import Connection
 from airflow_provider_mysqllock._core.mysql.endpoint import Endpoint
 from airflow_provider_mysqllock._core.mysql.transactions import Transactions
 from airflow_provider_mysqllock._core.process import forks
 from airflow_provider_mysqllock._core.process.sentinel import Sentinel
-from airflow_provider_mysqllock._core.process.work import THREAD_PREFIX, Work, exempt
+from airflow_provider_mysqllock._core.process.work import Work
 from airflow_provider_mysqllock._values.holder import TaskIdentity
 from airflow_provider_mysqllock.errors import LockError, LockLostError
 
@@ -66,14 +66,14 @@ class Settings:
 
 
 class Session:
-    """Connects at once and never again. The marker's session is opened when a lock is first asked about.
+    """Each connection is opened once: the main one now, and the marker's when a lock is first asked about.
 
-    :param locking: a lock is next, so let the two handshakes overlap.
+    :param locking: a lock is next, so the endpoint will still be fresh for the second connection.
     """
 
     def __init__(self, settings: Settings, *, locking: bool = False) -> None:
         self.settings = settings
-        self.marker: Connection | None = None
+        self.marker: AwaitedConnection | None = None
         self.sentinel: Sentinel | None = None
         self.work: Work | None = None
         self.claims: dict[LockName, Watched] = {}
@@ -90,34 +90,20 @@ class Session:
         self.marker_id = 0
         self._was_read_only = False
         self._proof = f"'mysqllock:session:{secrets.token_hex(12)}'"
-        self._connecting: list[Future[Connection]] = []
-        if locking:
-            pool = ThreadPoolExecutor(1, f"{THREAD_PREFIX}connect")
-            self._connecting.append(pool.submit(self._connect, **_MARKER_ARGS))
-            pool.shutdown(wait=False)
-        try:
-            self.main = self._connect(**settings.main_args)
-            self.main_id = self._set_up(self.main, f"GET_LOCK({self._proof},0)")
-        except BaseException:
-            self._drop_connecting()
-            raise
-        self.lease = Lease(self, settings.lease)
+        self._endpoint_is_fresh = locking
+        self.main = self._connect(settings.endpoint, **settings.main_args)
+        self.main_id = self._set_up(self.main, f"GET_LOCK({self._proof},0)")
+        self.lease = Lease(self, settings.lease, settings.failover_delay)
         self.transactions = Transactions(self.main, self.ensure_usable, self.lease.wake)
         forks.on_fork(self, Session._disown)
         self.lease.start()
 
-    def _connect(self, **args: Any) -> Connection:
-        settings = self.settings
-        return Connection(
-            settings.endpoint, answer_timeout=GIVE_UP * settings.lease, labels=holders.labels(settings.task), **args
-        )
-
-    def _drop_connecting(self) -> None:
-        while self._connecting:
-            self._connecting.pop().add_done_callback(_hang_up_if_connected)
+    def _connect(self, endpoint: Endpoint, **args: Any) -> AwaitedConnection:
+        timeout, labels = GIVE_UP * self.settings.lease, holders.labels(self.settings.task)
+        return AwaitedConnection(endpoint, answer_timeout=timeout, labels=labels, **args)
 
     def _set_up(self, conn: Connection, first_column: str, setup: str = "") -> int:
-        """Put a session under the lease. Returns its connection id, or 0 unless ``first_column`` is true."""
+        """Put a connection under the lease. Returns its id, or 0 unless ``first_column`` is true."""
         settings = self.settings
         try:
             seconds = math.ceil(settings.lease)
@@ -132,16 +118,14 @@ class Session:
         return connection_id if proved else 0
 
     def open_marker(self) -> Connection:
-        """Open the second session, and refuse a server on which a lock would not exclude."""
+        """Open the second connection, and refuse a server on which a lock would not exclude."""
         self.ensure_usable()
         with self._opening:
             if self.marker:
                 return self.marker
-            try:
-                marker = self._connecting[0].result() if self._connecting else self._connect(**_MARKER_ARGS)
-                self._connecting.clear()
-            finally:
-                self._drop_connecting()
+            is_fresh, self._endpoint_is_fresh = self._endpoint_is_fresh, False
+            endpoint = self.settings.endpoint if is_fresh else self.settings.fresh_endpoint()
+            marker = self._connect(endpoint, **_MARKER_ARGS)
             self.marker_id = self._set_up(marker, f"IS_USED_LOCK({self._proof})", _MARKER_SETUP)
             try:
                 self._refuse_hazards(marker)
@@ -169,8 +153,7 @@ class Session:
 
     def post_sentinel(self) -> None:
         if not self.sentinel:
-            sockets = [conn.socket.fileno() for conn in (self.main, self.open_marker())]
-            self.sentinel = exempt(Sentinel(sockets, self.settings.lease))
+            self.sentinel = self.lease.start_sentinel(self.main, self.open_marker())
             self.lease.wake()
 
     def ensure_usable(self) -> None:
@@ -192,7 +175,7 @@ class Session:
                 self.lose(claim.loss)
                 raise claim.refusal()
             if read_only and not self._was_read_only:
-                self.lose(_TURNED_READ_ONLY)
+                self.lose(_TURNED_READ_ONLY, unguarded=True)
                 raise LockError(f"Lock {claim.name} was not taken: {_TURNED_READ_ONLY}.", claim.name.text)
             if answer and answer > 0:
                 self.claims[claim.name] = claim
@@ -205,8 +188,10 @@ class Session:
         assert self.marker
         with self.marker.mutex:
             del self.claims[claim.name]
-            answer: int | None = self.marker.select(f"{release_sql} a")[0]
-            return answer
+            answer, read_only = self.marker.select(f"{release_sql} a,{_READ_ONLY} b")
+        if read_only and not self._was_read_only:
+            self.lose(_TURNED_READ_ONLY, unguarded=True, names=[claim.name, *self.claims])
+        return None if answer is None else int(answer)
 
     def needs_close_watch(self) -> bool:
         # The server's close would queue behind the rows that a paused reader has not taken.
@@ -218,31 +203,33 @@ class Session:
         claims = list(self.claims.values())
         columns = "".join(f",{claim.check_sql(self)} a" for claim in claims)
         read_only, *standing = self.marker.select(f"{_READ_ONLY}{columns}", timeout)
-        if losses := [claim.loss for claim, stands in zip(claims, standing, strict=True) if not stands]:
+        if claims and read_only and not self._was_read_only:
+            self.lose(_TURNED_READ_ONLY, unguarded=True)
+        elif losses := [claim.loss for claim, stands in zip(claims, standing, strict=True) if not stands]:
             self.lose(losses[0])
-        elif claims and read_only and not self._was_read_only:
-            self.lose(_TURNED_READ_ONLY)
-
-    def renew(self, deadline: float) -> None:
-        if work := self.work:
-            work.renew(deadline)
 
     def lose(self, reason: str, *, unguarded: bool = False, names: Collection[LockName] = ()) -> None:
+        """End the use of the session, and stop the work under its locks.
+
+        :param unguarded: nothing keeps the next holder out any more.
+        """
         self.ended = self.ended or reason
         work, names = self.work, names or list(self.claims)
         if work and names:
-            work.stop(LockLostError(f"Lost {describe(names)}: {reason}.", min(names).text), unguarded=unguarded)
+            error = LockLostError(f"Lost {describe(names)}: {reason}.", min(names).text)
+            work.stop(error, grace=self.lease.grace(unguarded=unguarded), unguarded=unguarded)
 
     def cancel_statement(self) -> None:
         if self.main.in_statement or self.main.streaming:
             self._kill_main("QUERY", GIVE_UP * self.settings.lease)
 
     def _kill_main(self, what: str, timeout: float) -> None:
-        """Kill the main session or its statement, from another session. Best effort: the network may be down."""
+        """Kill the main connection or its statement, from another connection, if that can be done."""
         marker = self.marker
-        with suppress(pymysql.Error, LockError), ExitStack() as stack:
+        # The network may be down, and a fresh endpoint comes from code that can fail in any way.
+        with suppress(Exception), ExitStack() as stack:
             if marker and marker.fault == "was closed" and self.main.in_statement:
-                marker = Connection(self.settings.endpoint, answer_timeout=timeout, connect_timeout=_BRIEFLY)
+                marker = self._connect(self.settings.fresh_endpoint(), connect_timeout=_BRIEFLY)
                 stack.callback(marker.hang_up)
             if not (marker and marker.mutex.acquire(timeout=_BRIEFLY)):
                 return
@@ -251,11 +238,11 @@ class Session:
             if marker.select(f"IS_USED_LOCK({self._proof})", timeout)[0] == self.main_id == self.main.greeting_id:
                 with suppress(pymysql.OperationalError):  # It has just ended.
                     marker.rows(f"KILL {what} {self.main_id:d}", timeout)
-            if what == "CONNECTION":  # The server frees a closed session's locks in its own time.
+            if what == "CONNECTION":  # The server frees a closed connection's locks in its own time.
                 marker.rows(f"DO GET_LOCK({self._proof},1),RELEASE_ALL_LOCKS()", timeout)
 
     def close(self, reason: str, *, holding: bool = False) -> None:
-        """End both sessions. The work must have stopped.
+        """End both connections. The work must have stopped.
 
         :param holding: locks may be held that were not released in order. Wait briefly until they are free.
         """
@@ -271,7 +258,6 @@ class Session:
                 # The server notices a closed socket only after the statement that is running.
                 self._kill_main("CONNECTION", _BRIEFLY)
         finally:
-            self._drop_connecting()
             if self.marker:
                 self.marker.hang_up()
             if self.sentinel:
@@ -281,8 +267,3 @@ class Session:
         self.forked = True
         self.ended = "its session belongs to the parent process"
         self.transactions.mutex = threading.RLock()
-
-
-def _hang_up_if_connected(connecting: Future[Connection]) -> None:
-    if not connecting.exception():
-        connecting.result().hang_up()

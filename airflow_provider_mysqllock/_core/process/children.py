@@ -1,105 +1,136 @@
-"""Find and end the processes that were started under a lock. Linux only: elsewhere none are found.
-
-While a lock is held, the process carries a tag in its soft RLIMIT_LOCKS, which Linux has not enforced since
-2.4.25. Every child inherits it. Unlike parentage or an environment variable, it survives the parent's death,
-``setsid``, ``env -i`` and a fork without exec, and ``/proc`` shows it to everyone.
-
-A tag is a random family in the high bits and a count in the low ones. A lock owns the processes of its family
-with its own count or a later one, so an outer lock owns what was started under an inner one.
+"""Find and end the processes that carry a lock's tag. With a tag of 0, none are found.
 
 The sentinel imports this, so it imports little.
 """
 
 import os
-import resource
+import select
 import signal
-import sys
 import time
 
-_RLIMIT_LOCKS = 10
-_COUNT_BITS = 24
+from airflow_provider_mysqllock._core.process import tags
+
+_MOST_PIDS = 1 << 22
+_NEARBY_PIDS = 1 << 15
+_THIS_THREAD_ONLY = 0x20000000  # Linux's __WNOTHREAD.
 
 
-class Tagger:
-    """Tags this process while any lock is held in it."""
-
-    def __init__(self) -> None:
-        self._users: set[object] = set()
-        self._last = 0
-        self._original = (0, 0)
-
-    def begin(self, user: object) -> int:
-        if sys.platform != "linux":
-            return 0
-        if not self._users:
-            self._original = resource.getrlimit(_RLIMIT_LOCKS)
-            self._last = (1 << 37 | int.from_bytes(os.urandom(5)) >> 3) << _COUNT_BITS
-        self._last += 1
-        self._users.add(user)
-        resource.setrlimit(_RLIMIT_LOCKS, (self._last, self._original[1]))
-        return self._last
-
-    def end(self, user: object) -> None:
-        if self._users == {user}:
-            self.untag(0)
-        self._users.discard(user)
-
-    def untag(self, pid: int) -> None:
-        if self._users and sys.platform == "linux":
-            resource.prlimit(pid, _RLIMIT_LOCKS, self._original)
-
-
-def _read(pid: int, name: str) -> bytes:
-    with open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:
+def _read(path: str) -> bytes:
+    with open(f"/proc/{path}", "rb", buffering=0) as file:
         return file.read()
 
 
-def find(tag: int, owner: int) -> set[int]:
-    """The live processes that carry the tag, and their descendants (``sudo`` resets limits), but not the owner."""
-    found: set[int] = set()
-    children: dict[int, list[int]] = {}
-    for pid in map(int, filter(str.isdigit, os.listdir("/proc") if tag else ())):
+def are_hidden() -> bool:
+    """Whether /proc leaves out other users' processes, and those that are not dumpable, such as a task's forks."""
+    mounts = [line for line in _read("self/mounts").splitlines() if b" /proc proc " in line]
+    return bool(mounts) and b"hidepid=" in mounts[-1]
+
+
+def _find_hidden(tag: int, owner: int, *, everywhere: bool) -> set[int]:
+    """Try process ids one by one. Trying them all can take seconds, so most looks try those after the owner's."""
+    try:
+        pid_max = int(_read("sys/kernel/pid_max"))
+    except OSError:
+        pid_max = _MOST_PIDS
+    found = set()
+    for step in range(1, pid_max if everywhere else min(pid_max, _NEARBY_PIDS)):
+        pid = (owner + step) % pid_max
         try:
-            state, parent = _read(pid, "stat").rpartition(b")")[2].split()[:2]
-            if state in b"ZX" or pid == owner:
-                continue
-            limit = _read(pid, "limits").partition(b"Max file locks")[2].split()[0]
-            if limit.isdigit() and int(limit) >= tag and int(limit) >> _COUNT_BITS == tag >> _COUNT_BITS:
-                # multiprocessing's janitor does no work, ignores SIGTERM, and has to outlive the others.
-                if b".resource_tracker import main" not in _read(pid, "cmdline"):
-                    found.add(pid)
-            else:
-                children.setdefault(int(parent), []).append(pid)
-        except (OSError, IndexError, ValueError):  # It ended while we looked.
+            if pid and tags.is_on(pid, tag) and _is_live_process(pid):
+                found.add(pid)
+        except OSError:
             continue
-    queue = list(found)
+    return found
+
+
+def _is_live_process(pid: int) -> bool:
+    """False for a zombie. Raises ``OSError`` for the id of a thread."""
+    descriptor = os.pidfd_open(pid)
+    try:
+        poll = select.poll()
+        poll.register(descriptor, select.POLLIN)
+        return not poll.poll(0)
+    finally:
+        os.close(descriptor)
+
+
+def _is_helper(pid: int, *, owners_child: bool) -> bool:
+    """Whether it is one of multiprocessing's servers, which do no work and have to outlive the processes that do."""
+    command = _read(f"{pid}/cmdline")
+    # The forkserver's children have the same command line as it has.
+    return b".resource_tracker import main" in command or (owners_child and b".forkserver import main" in command)
+
+
+def _is_another_threads_child(pid: int) -> bool:
+    try:
+        os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT | _THIS_THREAD_ONLY)
+    except ChildProcessError:
+        return True
+    return False
+
+
+def _with_descendants(pids: set[int], children: dict[int, list[int]]) -> set[int]:
+    found, queue = set(pids), list(pids)
     while queue:
-        descendants = children.pop(queue.pop(), [])
-        found.update(descendants)
+        descendants = set(children.get(queue.pop(), ())) - found
+        found |= descendants
         queue += descendants
     return found
+
+
+class Children:
+    """The live processes that carry a tag, and their descendants (``sudo`` resets limits), but not their owner.
+
+    :param this_thread: leave out those that other threads of the owner have started. Only the owner can tell.
+    """
+
+    def __init__(self, tag: int, owner: int, *, this_thread: bool = False) -> None:
+        self._tag, self._owner, self._this_thread = tag, owner, this_thread
+
+    def find(self, *, everywhere: bool = False) -> set[int]:
+        if not self._tag:
+            return set()
+        tagged: set[int] = set()
+        listed = {self._owner}
+        children: dict[int, list[int]] = {}
+        for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
+            try:
+                state, parent = _read(f"{pid}/stat").rpartition(b")")[2].split()[:2]
+                if state in b"ZX" or pid == self._owner:
+                    continue
+                listed.add(pid)
+                if tags.is_on(pid, self._tag):
+                    if _is_helper(pid, owners_child=int(parent) == self._owner):
+                        continue
+                    tagged.add(pid)
+                children.setdefault(int(parent), []).append(pid)
+            except (OSError, ValueError):  # It ended while we looked.
+                continue
+        if are_hidden():
+            tagged |= _find_hidden(self._tag, self._owner, everywhere=everywhere) - listed
+        others = filter(_is_another_threads_child, children.get(self._owner, ()) if self._this_thread else ())
+        return _with_descendants(tagged, children) - _with_descendants(set(others), children)
+
+    def wait(self, until: float, *, kill: bool = False) -> bool:
+        """Wait until they are gone, killing them if asked. False if time ran out."""
+        pause, clear = 0.002, 0
+        # One look can miss a child that is forked, by a parent that then exits, while we read the list.
+        while clear < 2:
+            pids = self.find(everywhere=kill and clear == 1)
+            clear = 0 if pids else clear + 1
+            if pids:
+                if kill:
+                    send(pids, signal.SIGKILL)
+                if time.monotonic() >= until:
+                    return False
+                time.sleep(pause)
+                pause = min(2 * pause, 0.05)
+        return True
 
 
 def send(pids: set[int], signum: int) -> None:
     for pid in pids:
         try:  # noqa: SIM105
             os.kill(pid, signum)
-        except OSError:  # Gone already, or another user's.
+        except OSError:  # It is gone already, or is another user's.
             pass
-
-
-def wait(tag: int, owner: int, until: float, *, kill: bool = False) -> bool:
-    """Wait until the tagged processes are gone, killing them if asked. False if time ran out."""
-    pause, clear = 0.002, 0
-    # One look can miss a child that is forked, by a parent that then exits, while we read the list.
-    while clear < 2:
-        pids = find(tag, owner)
-        clear = 0 if pids else clear + 1
-        if pids:
-            if kill:
-                send(pids, signal.SIGKILL)
-            if time.monotonic() >= until:
-                return False
-            time.sleep(pause)
-            pause = min(2 * pause, 0.05)
-    return True

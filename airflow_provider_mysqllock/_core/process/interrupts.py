@@ -8,20 +8,24 @@ import signal
 import sys
 import threading
 from collections.abc import Callable
+from functools import partial
 from itertools import compress
 from types import CodeType, FrameType
 from typing import Any, Protocol, TypeVar
 
+from airflow_provider_mysqllock._core.process import greenlets
+from airflow_provider_mysqllock._core.process.sentinel_main import SIGNAL
 from airflow_provider_mysqllock.errors import LockError
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-# Ignored by default, so one that arrives after the handlers are restored does no harm.
-_INTERRUPT_SIGNAL = signal.SIGURG
-
 
 class Target(Protocol):
-    thread: int
+    """What this module needs of a lock's work. ``work.Work`` describes each part."""
+
+    thread: threading.Thread
+    os_thread: int
+    greenlet: Any
     force_stop: bool
     interrupt_due: bool
     error: LockError | None
@@ -29,6 +33,8 @@ class Target(Protocol):
     def terminate(self) -> None: ...
 
     def interrupt_again(self) -> None: ...
+
+    def wait_for_heartbeat(self) -> bool: ...
 
 
 _shields: dict[CodeType, bool] = {}
@@ -53,7 +59,7 @@ def interruptible(function: F) -> F:
 
 def stopping() -> list[Target]:
     """This thread's work that has been told to stop and is not yet back at its release."""
-    return [target for target in targets if target.error and target.thread == threading.get_ident()]
+    return [target for target in targets if target.error and target.thread is threading.current_thread()]
 
 
 class Interrupt(SystemExit):
@@ -65,14 +71,16 @@ class Interrupt(SystemExit):
     __slots__ = ("_stops",)
 
     @shielded
-    def __init__(self, message: str = "The work under a MySQL lock was told to stop.") -> None:
-        self._stops = stopping()
+    def __init__(
+        self, message: str = "The work under a MySQL lock was told to stop.", stops: list[Target] | None = None
+    ) -> None:
+        self._stops = stops or stopping()
         super().__init__(message)
 
     @shielded
     def __del__(self) -> None:
-        """Dropped before the release, it was swallowed: by a finalizer, or a bare ``except`` such as PyMySQL's."""
-        self.__traceback__ = None  # First, since the generators in its frames clean up now.
+        """One that is dropped before the release was swallowed, by a finalizer or a bare ``except``."""
+        self.__traceback__ = None  # Let the generators in its frames clean up before the next interrupt is due.
         for target in self._stops:
             if target in targets:
                 _thread.start_new_thread(target.interrupt_again, ())
@@ -92,7 +100,7 @@ def register(target: Target) -> None:
     if target not in targets:
         targets.append(target)
     if _on_main_thread():
-        _chain(_INTERRUPT_SIGNAL, _on_interrupt_signal)
+        _chain(SIGNAL, _on_interrupt_signal)
         # Airflow's handler only calls on_kill() and lets the work go on. Without a handler the process
         # dies, and the sentinel takes over.
         if target.force_stop and callable(signal.getsignal(signal.SIGTERM)):
@@ -102,31 +110,47 @@ def register(target: Target) -> None:
 def unregister(target: Target) -> None:
     if target in targets:
         targets.remove(target)
-    if _on_main_thread() and not any(other.thread == threading.get_ident() for other in targets):
+    if _on_main_thread() and not any(other.thread is threading.current_thread() for other in targets):
         _restore()
 
 
 def signal_thread(target: Target) -> None:
     """Try to deliver the target's interrupt. ``interrupt_due`` turns false once that is done."""
-    if target.thread == threading.main_thread().ident:
-        signal.pthread_kill(target.thread, _INTERRUPT_SIGNAL)
-    elif not _is_shielded(frame := sys._current_frames().get(target.thread)):
-        target.interrupt_due = not _interrupt_if_still_in(target.thread, frame)
+    if target.thread is threading.main_thread():
+        signal.pthread_kill(target.os_thread, SIGNAL)
+    elif target.os_thread == greenlets.os_thread():
+        greenlets.call_from_loop(target.greenlet, partial(_throw, target))
+    elif not _is_shielded(frame := sys._current_frames().get(target.os_thread)):
+        target.interrupt_due = not raise_if_still_in(target.os_thread, frame, Interrupt)
 
 
-def _interrupt_if_still_in(thread: int, frame: FrameType | None) -> bool:
-    """For a thread that runs no signal handlers. It takes effect when the thread next runs Python.
+def _throw(target: Target, greenlet: Any) -> None:
+    if target.interrupt_due and not _is_shielded(greenlet.gr_frame):
+        target.interrupt_due = False
+        greenlet.throw(Interrupt(stops=[target]))
 
-    The iterators look and act within one C call. Between two lines of Python, the thread could enter a release.
+
+def raise_if_still_in(thread: int, frame: FrameType | None, error: type[BaseException]) -> bool:
+    """Raise an error in a thread that runs no signal handlers. It takes effect when the thread next runs Python.
+
+    The chained iterators look at the thread's frame and set the error within one C call. Between two lines of Python,
+    the thread could move on, into a release for example.
     """
     frames = map(operator.methodcaller("get", thread), map(operator.call, [sys._current_frames]))
     threads = compress([ctypes.c_ulong(thread)], map(operator.is_, frames, [frame]))
-    return bool(list(map(ctypes.pythonapi.PyThreadState_SetAsyncExc, threads, [ctypes.py_object(Interrupt)])))
+    return bool(list(map(ctypes.pythonapi.PyThreadState_SetAsyncExc, threads, [ctypes.py_object(error)])))
+
+
+def ask_for_the_gil() -> None:
+    """Have the main thread wait for late heartbeats as soon as it can. This sends no real signal."""
+    if SIGNAL in _previous:
+        _thread.interrupt_main(SIGNAL)
 
 
 def _chain(signum: int, handler: Callable[[int, FrameType | None], None]) -> None:
     if signum not in _previous:
-        _previous[signum] = signal.getsignal(signum) or signal.SIG_DFL  # First, so that no exception can lose it.
+        # Saved before it is replaced, so that an exception between the two lines cannot lose it.
+        _previous[signum] = signal.getsignal(signum) or signal.SIG_DFL
         signal.signal(signum, handler)
 
 
@@ -147,8 +171,12 @@ def _is_unwinding() -> bool:
 
 
 def _deliver(frame: FrameType | None) -> bool:
-    due = [target for target in targets if target.interrupt_due and target.thread == threading.get_ident()]
-    if due and not _is_shielded(frame) and not _is_unwinding():
+    """Raise the main thread's interrupt if it may land here. Otherwise tell whether one is due."""
+    due = [target for target in targets if target.interrupt_due and target.thread is threading.main_thread()]
+    if not _on_main_thread():  # Under gevent, a handler runs in whichever greenlet is running.
+        for target in due:
+            greenlets.call_from_loop(target.greenlet, partial(_throw, target))
+    elif due and not _is_shielded(frame) and not _is_unwinding():
         for target in due:
             target.interrupt_due = False
         raise Interrupt
@@ -157,7 +185,9 @@ def _deliver(frame: FrameType | None) -> bool:
 
 @shielded
 def _on_interrupt_signal(signum: int, frame: FrameType | None) -> None:
-    if not _deliver(frame) and callable(previous := _previous.get(signum)):
+    may_wait = not _is_shielded(frame) and greenlets.may_sleep() and not any(one.interrupt_due for one in targets)
+    waited = [target.wait_for_heartbeat() for target in targets[:] if may_wait]
+    if not _deliver(frame) and not any(waited) and callable(previous := _previous.get(signum)):
         previous(signum, frame)
 
 

@@ -1,0 +1,71 @@
+"""This process's one tagger, and the older processes that a lock borrows because they may do its work."""
+
+import logging
+import os
+import sys
+import threading
+from functools import cache
+
+from airflow_provider_mysqllock._core.process import tags
+from airflow_provider_mysqllock.errors import LockError
+
+log = logging.getLogger(__name__)
+
+_tagger = tags.Tagger()
+_mutex = threading.Lock()
+
+
+def begin(user: object) -> int:
+    """Return the tag of whatever this process starts from now on, or 0 on a platform that has no tags."""
+    if not tags.supported():
+        _warn_untagged()
+        return 0
+    with _mutex:
+        try:
+            tag = _tagger.begin(user)
+        except OSError as error:
+            raise LockError(
+                "The lock was not taken, because the processes that its work starts could not be found and stopped "
+                f"here: {error}. Make one of those hard limits unlimited for the worker."
+            ) from None
+        # Pools keep their workers from one use to the next. Those of concurrent.futures and joblib are listed too.
+        if multiprocessing := sys.modules.get("multiprocessing.process"):
+            for child in multiprocessing.active_children():
+                _tagger.retag(child.pid, tags.with_borrowed(tag))
+        # Processes that the forkserver starts for us inherit its tag, not ours.
+        if (forkserver := sys.modules.get("multiprocessing.forkserver")) and (
+            pid := forkserver._forkserver._forkserver_pid
+        ):
+            _tagger.retag(pid, tag)
+        return tag
+
+
+def end(user: object) -> None:
+    with _mutex:
+        _tagger.end(user)
+
+
+def latest() -> int:
+    return _tagger.last
+
+
+def exempt(pid: int) -> None:
+    """Say that a child is no part of the work of any lock that is held."""
+    with _mutex:
+        _tagger.untag(pid)
+
+
+@cache
+def _warn_untagged() -> None:
+    log.warning(
+        "Child processes are found on Linux only. If a lock is lost here, the processes that its work has started "
+        "go on, and the next holder does not wait for them."
+    )
+
+
+def _reset_in_child() -> None:
+    global _tagger, _mutex
+    _tagger, _mutex = tags.Tagger(), threading.Lock()
+
+
+os.register_at_fork(after_in_child=_reset_in_child)
