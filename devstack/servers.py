@@ -170,7 +170,7 @@ class Server:
         if self.flavor == "mysql":
             command = [self._program, *self._data_options(), "--initialize-insecure"]
         else:
-            command = [_find("mariadb-install-db"), *self._data_options(), "--skip-test-db"]
+            command = [find_program("mariadb-install-db"), *self._data_options(), "--skip-test-db"]
         result = subprocess.run([*command, *_NOT_DURABLE], capture_output=True, text=True)
         if result.returncode:
             raise RuntimeError(f"{self.flavor} could not create its data:\n{result.stdout}{result.stderr}")
@@ -217,7 +217,7 @@ def mysql(version: str = MYSQL_VERSION, **kwargs: Any) -> Server:
 
 def mariadb(**kwargs: Any) -> Server:
     """This machine's MariaDB with stock settings. See `Server` for the options."""
-    return Server("mariadb", _find("mariadbd"), **kwargs)
+    return Server("mariadb", find_program("mariadbd"), **kwargs)
 
 
 async def _install_mysql(version: str, prefix: Path) -> None:
@@ -229,9 +229,9 @@ async def _install_mysql(version: str, prefix: Path) -> None:
     await rattler.install(records, target_prefix=prefix, show_progress=False)
 
 
-def _find(program: str) -> Path:
-    # Debian keeps servers in /usr/sbin, which is not on an ordinary user's PATH.
-    found = shutil.which(program, path=os.pathsep.join([*os.get_exec_path(), "/usr/sbin"]))
-    if not found:
-        raise NotInstalledError(f"MariaDB is not installed: no {program} (Debian's mariadb-server has it)")
+def find_program(program: str) -> Path:
+    # Debian keeps servers in folders that are not on an ordinary user's PATH.
+    folders = [*os.get_exec_path(), "/usr/sbin", *map(str, Path("/usr/lib/postgresql").glob("*/bin"))]
+    if not (found := shutil.which(program, path=os.pathsep.join(folders))):
+        raise NotInstalledError(f"{program} is not installed (.ci/run lists the Debian packages that the tests use)")
     return Path(found)
