@@ -50,6 +50,8 @@ class _TakeLock:
 class MySqlLockMixin(Guarded, BaseOperator, mixin=True):
     """Makes an operator class run under a MySQL named lock: ``class Export(MySqlLockMixin, BashOperator)``.
 
+    If the operator defers or is rescheduled, it stays on its worker instead, and keeps the lock.
+
     :param lock_name: a name or a list of names. Templated.
     :param lock_timeout: how long to wait for the lock before ``on_busy`` applies. ``None`` or negative: no limit.
         Default: 0.
@@ -101,6 +103,8 @@ class MySqlLockMixin(Guarded, BaseOperator, mixin=True):
     @classmethod
     def partial(cls, **kwargs: Any) -> Any:
         check_arguments(kwargs)
+        if "start_from_trigger" in kwargs:  # The work would begin in the triggerer, without the lock.
+            kwargs["start_from_trigger"] = False
         return super().partial(**kwargs)
 
 
@@ -128,7 +132,7 @@ def locked(task: Any = _NO_TASK, /, *, lock_name: Any, **options: Unpack[LockArg
 
     :param task: an operator, a mapped operator or the result of calling a ``@task`` function, which is changed
         in place and returned; or a ``@task`` function, of which a locked copy is returned.
-    :raises ValueError: its work would go on after ``execute``, or it has a lock already.
+    :raises ValueError: its work cannot be kept on the worker, or it has a lock already.
     """
     if unknown := options.keys() - OPTIONS:
         raise TypeError(f"locked() has no option {min(unknown)!r}. It takes lock_name, {', '.join(sorted(OPTIONS))}.")

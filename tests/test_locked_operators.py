@@ -6,6 +6,7 @@ import time
 import uuid
 
 import pytest
+from holders import owner
 from rivals import held, overlaps
 
 from airflow_provider_mysqllock.hooks import MySqlLockHook
@@ -146,14 +147,51 @@ def test_dag_test_waits_deferred_and_passes_the_context_by_keyword(start, airflo
     assert "ended success" in log.read_text()
 
 
-def test_work_that_tries_to_go_on_elsewhere_is_cancelled_under_the_lock_and_fails(start):
-    run = start("locked_leavers")
-    run.wait()
-    assert set(run.states().values()) == {"failed"}
-    assert "asked to defer while it held a lock" in run.log("operator")
-    assert run.log("operator").count(f"Cancelled the job under ['{run.run_id}.1']") == 1
-    assert "asked to defer while it held a lock" in run.log("callable")
-    assert "Set mode='poke'" in run.log("mapped", map_index=0)
+@pytest.fixture(scope="module")
+def stayers(start, mysql):
+    """A run of tasks that would defer or be rescheduled. The file sensor first has to wait for its lock."""
+    lock = uuid.uuid4().hex[:20]
+    with held(mysql, f"{lock}.file"):
+        run = start("locked_stayers", lock)
+        assert run.wait_task("file", "deferred", "failed", timeout=240) == "deferred", run.log("file")
+    return run
+
+
+@pytest.mark.parametrize(
+    ("task_id", "index"), [("job", -1), ("starter", -1), ("mixin", -1), ("mapped", 0), ("file", -1)]
+)
+def test_an_operator_that_would_leave_its_worker_stays_and_keeps_its_lock(stayers, airflow, mysql, task_id, index):
+    run, name = stayers, f"{stayers.run_id}.{task_id}"
+    run.until(lambda: "It stays on its worker instead." in run.log(task_id, map_index=index), 240)
+    assert run.task(task_id, index)["state"] == "running"
+    assert owner(mysql, name)
+    (airflow.scratch / f"{name}.go").touch()
+    assert run.wait_task(task_id, map_index=index) == "success", run.log(task_id, map_index=index)
+    assert run.log(task_id, map_index=index).count("Holding ") == 1
+    if task_id in ("job", "starter"):
+        assert run.xcom(task_id) == [name]
+
+
+@pytest.fixture(scope="module")
+def jobs(start):
+    return start("locked_jobs")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("task_id", ["lost", "marked"])
+def test_a_remote_job_is_cancelled_before_the_next_holder_starts(jobs, airflow, mysql, make_conn, task_id):
+    name = f"{jobs.run_id}.{task_id}"
+    jobs.until((airflow.scratch / f"{name}.watched").exists, 240)
+    if task_id == "lost":
+        mysql.sql(f"KILL {owner(mysql, name)}")
+    else:
+        jobs.mark(task_id, "failed")
+    with MySqlLockHook(make_conn(mysql)) as hook, hook.lock(name, timeout=60):
+        next_holder_began = time.time()
+    assert jobs.wait_task(task_id) == "failed"
+    (cancelled,) = (airflow.scratch / f"{name}.cancelled").read_text().split()
+    assert float(cancelled) < next_holder_began
+    assert jobs.log(task_id).count(f"Cancelled the job under ['{name}']") == 1
 
 
 @pytest.mark.needs_airflow34

@@ -3,6 +3,7 @@
 import copy
 import functools
 import json
+import os
 import pickle
 import subprocess
 import sys
@@ -29,6 +30,8 @@ from airflow_provider_mysqllock.groups import MySqlLockTaskGroup
 from airflow_provider_mysqllock.links import LOCK_LINKS
 from airflow_provider_mysqllock.operators import MySqlLockMixin, MySqlLockOperator, locked
 from airflow_provider_mysqllock.operators import locked as alone
+
+LATER = pendulum.datetime(2099, 1, 1)
 
 
 class Console(BaseOperatorLink):
@@ -331,12 +334,6 @@ def test_the_decorator_is_left_out_of_shipped_source_under_any_name():
 @pytest.mark.parametrize(
     ("make", "advice"),
     [
-        (lambda: FileSensor(task_id="t", filepath="f", deferrable=True), "deferrable=False"),
-        (lambda: FileSensor.partial(task_id="t", deferrable=True).expand(filepath=["f"]), "deferrable=False"),
-        (lambda: BashSensor(task_id="t", bash_command="true", mode="reschedule"), "mode='poke'"),
-        (lambda: task.sensor(mode="reschedule", task_id="t")(lambda: True)(), "mode='poke'"),
-        (lambda: DateTimeSensorAsync(task_id="t", target_time="2030-01-01"), "always defers"),
-        (lambda: StartsInTriggerer(task_id="t"), "start_from_trigger=False"),
         (lambda: ApprovalOperator(task_id="t", subject="Go?"), "MySqlLockTaskGroup"),
         (lambda: TriggerDagRunOperator(task_id="t", trigger_dag_id="d"), "Lock that DAG's tasks"),
         (lambda: EmptyOperator(task_id="t"), "Lock the tasks that do the work"),
@@ -348,12 +345,49 @@ def test_an_operator_that_would_outlive_its_lock_is_refused_with_advice(make, ad
         locked(make(), lock_name="a")
 
 
+def test_a_sensor_that_defers_by_configuration_can_be_locked():
+    code = """
+from airflow.providers.standard.sensors.filesystem import FileSensor
+from airflow_provider_mysqllock.operators import locked
+print(locked(FileSensor(task_id="t", filepath="f"), lock_name="a").deferrable)
+"""
+    env = {**os.environ, "AIRFLOW__OPERATORS__DEFAULT_DEFERRABLE": "True"}
+    assert subprocess.check_output([sys.executable, "-c", code], env=env, text=True).splitlines()[-1] == "True"
+
+
 def test_the_mixin_refuses_the_same():
-    class LockedSensor(MySqlLockMixin, BashSensor):
+    class LockedApproval(MySqlLockMixin, ApprovalOperator):
         pass
 
-    with pytest.raises(ValueError, match="mode='poke'"):
-        LockedSensor(task_id="t", bash_command="true", mode="reschedule", lock_name="a")
+    with pytest.raises(ValueError, match="MySqlLockTaskGroup"):
+        LockedApproval(task_id="t", subject="Go?", lock_name="a")
+
+
+class LockedStarter(MySqlLockMixin, StartsInTriggerer):
+    def __init__(self, *, start_from_trigger=True, **kwargs):
+        super().__init__(**kwargs)
+        self.start_from_trigger = start_from_trigger
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: locked(StartsInTriggerer(task_id="t"), lock_name="a"),
+        lambda: locked(StartsInTriggerer.partial(task_id="t").expand(doc=["x"]), lock_name="a"),
+        lambda: locked(DateTimeSensorAsync(task_id="t", target_time=LATER, start_from_trigger=True), lock_name="a"),
+        lambda: locked(FileSensor.partial(task_id="t", start_from_trigger=True), lock_name="a").expand(filepath=["f"]),
+        lambda: LockedStarter(task_id="t", lock_name="a"),
+        lambda: LockedStarter.partial(task_id="t").expand(lock_name=["a"]),
+        lambda: LockedStarter.partial(task_id="t", start_from_trigger=True).expand(lock_name=["a"]),
+    ],
+)
+def test_the_scheduler_never_starts_a_locked_task_in_the_triggerer(dag, make):
+    make()
+    StartsInTriggerer(task_id="plain")
+    stored = round_trip(dag)
+    assert stored.get_task("plain").start_from_trigger is True
+    assert stored.get_task("t").start_from_trigger is False
+    assert not getattr(stored.get_task("t"), "partial_kwargs", {}).get("start_from_trigger")
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import textwrap
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
+from pkgutil import resolve_name
 from typing import Any
 
 from airflow.sdk import exceptions
@@ -183,9 +184,34 @@ def _checking_class(base: Any, check: Callable[[Mapping[str, Any]], object]) -> 
     return type(base.__name__, (base,), {"__attrs_post_init__": post_init})
 
 
-def known_arguments(task: Any) -> Mapping[str, Any]:
-    """An operator's attributes, or those arguments of a mapped one that all its instances share."""
-    return task.partial_kwargs if isinstance(task, MappedOperator) else vars(task)
+class AlwaysFalse:
+    """An attribute that is false on a class and on its instances, whatever is assigned to it."""
+
+    def __get__(self, instance: object, owner: type | None = None) -> bool:
+        return False
+
+    def __set__(self, instance: object, value: object) -> None:
+        pass
+
+
+def start_on_worker(mapped: MappedOperator) -> None:
+    """Keep a mapped operator's instances from starting in the triggerer."""
+    mapped.start_from_trigger = False
+    if "start_from_trigger" in mapped.partial_kwargs:
+        mapped.partial_kwargs["start_from_trigger"] = False
+
+
+def execute_or_defer(task: Any, execute: Callable[[], Any]) -> Any:
+    """An operator that starts in the triggerer need not have an ``execute``. It then defers to its start trigger."""
+    try:
+        return execute()
+    except NotImplementedError:
+        if not (start := task.start_trigger_args):
+            raise
+    arguments = start.trigger_kwargs or {}
+    rendered = {key: getattr(task, key) for key in task.template_fields if key in arguments}
+    trigger = resolve_name(start.trigger_cls)(**arguments | rendered)
+    task.defer(trigger=trigger, method_name=start.next_method, kwargs=start.next_kwargs, timeout=start.timeout)
 
 
 def sql_conn_id(task: Any) -> object:

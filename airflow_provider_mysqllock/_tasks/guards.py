@@ -26,7 +26,7 @@ class Guarded(wrapping.NameTemplates):
     _guards: tuple[Guard, ...] = ()
     """The guards, the outermost first."""
     _must_stay = False
-    """Whether the work has to be over when ``execute`` ends."""
+    """Whether the task has a lock of its own, which ends if the task leaves its worker."""
     _lock_wait: Mapping[str, Any] | None = None
     """What the task was resumed with, if it had deferred to wait for its lock."""
     _inside_guards = False
@@ -38,15 +38,18 @@ class Guarded(wrapping.NameTemplates):
         operator: Any = cls
         operator.execute = _guarded_execute(_method(cls, "execute"))
         operator.resume_execution = _guarded_resume(_method(cls, "resume_execution"))
+        # A task that started in the triggerer would begin its work before any guard had run.
+        operator.start_from_trigger = wrapping.AlwaysFalse()
         operator.operator_extra_links = _with_lock_links(operator.operator_extra_links)
 
     def _through_guards(self: Any, context: Context, work: Callable[[], Any]) -> Any:
-        if self._inside_guards:
-            return work()
         selfcheck.require("running")
         if self._must_stay:
-            refusals.check(self)  # Mapped and templated arguments are known only now.
-            work = _no_on_kill_before(self, partial(refusals.run_to_the_end, self, work))
+            # Imported here so that parsing a DAG does not load what runs triggers.
+            from airflow_provider_mysqllock._tasks.stay import stay_on_worker
+
+            # This goes inside the guards, so a guard that waits for its lock can still leave the worker.
+            work = _no_on_kill_before(self, partial(stay_on_worker, self, context, work))
         for guard in reversed(self._guards):
             work = partial(guard, self, context, work)
         with wrapping.shadowed(self, _inside_guards=True):
@@ -83,7 +86,10 @@ def _guarded_execute(execute: Callable[..., Any]) -> Callable[..., Any]:
     def guarded(self: Guarded, *args: Any, **kwargs: Any) -> Any:
         # The arguments are passed on as they came, because some operators take the context only by keyword.
         context: Any = args[0] if args else kwargs.get("context")
-        return self._through_guards(context, partial(execute, self, *args, **kwargs))
+        work = partial(execute, self, *args, **kwargs)
+        if self._inside_guards:
+            return work()
+        return self._through_guards(context, partial(wrapping.execute_or_defer, self, work))
 
     return guarded
 
@@ -91,13 +97,16 @@ def _guarded_execute(execute: Callable[..., Any]) -> Callable[..., Any]:
 def _guarded_resume(resume: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(resume)
     def guarded(self: Any, next_method: str, next_kwargs: dict[str, Any] | None, context: Context) -> Any:
+        work = partial(resume, self, next_method, next_kwargs, context)
+        if self._inside_guards:
+            return work()
         if next_method == wrapping.RESUME:
             with wrapping.shadowed(self, _lock_wait=next_kwargs):
                 return self.execute(context=context)
         if next_method == wrapping.TRIGGER_FAILED and self._must_stay:
             # The trigger was the lock's. Neither a busy lock nor a sensor's soft_fail may turn that into a skip.
             return BaseOperator.resume_execution(self, next_method, next_kwargs, context)
-        return self._through_guards(context, partial(resume, self, next_method, next_kwargs, context))
+        return self._through_guards(context, work)
 
     return guarded
 
@@ -156,7 +165,7 @@ def guard_task(
 ) -> Task:
     """Put a guard around an operator or a mapped operator, in place.
 
-    :param must_stay: refuse an operator whose work would go on after ``execute``.
+    :param must_stay: keep the task on its worker until its work is done, and refuse one that cannot be kept there.
     :param innermost: put it inside the guards that the task has, instead of around them.
     :param fields: template fields to add, for the guard to read from the task. An XComArg makes a dependency.
     """
@@ -168,6 +177,7 @@ def guard_task(
         mapped: Any = task
         if not isinstance(mapped, _GuardedMapped):
             mapped.__class__ = _guarded_class(mapped.__class__)
+        wrapping.start_on_worker(mapped)
         mapped._pending += ((guard, {"must_stay": must_stay, "innermost": innermost, "fields": fields}),)
         mapped.template_fields = (*mapped.template_fields, *fields)
         mapped.operator_extra_links = _with_lock_links(mapped.operator_extra_links)

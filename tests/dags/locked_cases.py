@@ -1,5 +1,6 @@
 """Locked tasks that map, leave `execute`, run SQL or wait in the triggerer."""
 
+import asyncio
 import os
 import time
 from datetime import timedelta
@@ -8,12 +9,12 @@ from pathlib import Path
 from airflow.providers.common.sql.operators.sql import SQLExecuteQueryOperator, SQLInsertRowsOperator
 from airflow.providers.standard.operators.bash import BashOperator
 from airflow.providers.standard.sensors.bash import BashSensor
-from airflow.providers.standard.triggers.temporal import TimeDeltaTrigger
+from airflow.providers.standard.sensors.filesystem import FileSensor
 from airflow.sdk import DAG, BaseOperator, task
-from airflow.sdk.exceptions import TaskDeferred
+from airflow.triggers.base import BaseTrigger, StartTriggerArgs, TriggerEvent
 
 from airflow_provider_mysqllock.hooks import get_current_lock
-from airflow_provider_mysqllock.operators import MySqlLockOperator, locked
+from airflow_provider_mysqllock.operators import MySqlLockMixin, MySqlLockOperator, locked
 
 SCRATCH = Path(os.environ["SCRATCH_DIR"])
 NAME = "{{ params.lock }}"
@@ -49,23 +50,65 @@ for deferrable in (False, True):
         bill.expand(customer=["a", "a", "b"])
 
 
+class Job(BaseTrigger):
+    """Watches a remote job, which is done once a file exists."""
+
+    def __init__(self, path):
+        super().__init__()
+        self.path = path
+
+    def serialize(self):
+        return f"{__name__}.Job", {"path": self.path}
+
+    async def run(self):
+        Path(f"{self.path}.watched").touch()
+        while not Path(f"{self.path}.go").exists():
+            await asyncio.sleep(0.05)
+        yield TriggerEvent(get_current_lock().names)
+
+    async def on_kill(self):
+        await asyncio.sleep(0.3)  # Long enough for a next holder who did not wait to come first.
+        with Path(f"{self.path}.cancelled").open("a") as file:
+            print(time.time(), file=file)
+
+
 class Launches(BaseOperator):
     def execute(self, context):
-        self.defer(trigger=TimeDeltaTrigger(timedelta(0)), method_name="execute")
+        self.defer(trigger=Job(f"{SCRATCH}/{context['run_id']}.{self.task_id}"), method_name="done")
+
+    def done(self, context, event):
+        return event
 
     def on_kill(self):
         self.log.info("Cancelled the job under %s.", get_current_lock().names)
 
 
-def defers():
-    raise TaskDeferred(trigger=TimeDeltaTrigger(timedelta(0)), method_name="execute")
+class OnlyStartsInTriggerer(BaseOperator):
+    template_fields = ("path",)
+    start_from_trigger = True
+    start_trigger_args = StartTriggerArgs(f"{__name__}.Job", "done", trigger_kwargs={"path": ""})
+    path = f"{SCRATCH}/{NAME}.starter"
+    done = Launches.done
 
 
-with dag("locked_leavers"):
-    locked(Launches(task_id="operator"), lock_name=NAME + ".1")
-    MySqlLockOperator(task_id="callable", python_callable=defers, lock_name=NAME + ".2")
-    sensor = BashSensor.partial(task_id="mapped", bash_command="false").expand(mode=["reschedule"])
-    locked(sensor, lock_name=NAME + ".3")
+class LockedSensor(MySqlLockMixin, BashSensor):
+    pass
+
+
+OWN_NAME = NAME + ".{{ task.task_id }}"
+GO = f"{SCRATCH}/{OWN_NAME}.go"
+
+with dag("locked_stayers", deferrable=True, lock_timeout=None, poke_interval=1):
+    locked(FileSensor(task_id="file", filepath=GO, fs_conn_id="mysql_default"), lock_name=OWN_NAME)
+    locked(Launches(task_id="job"), lock_name=OWN_NAME)
+    locked(OnlyStartsInTriggerer(task_id="starter"), lock_name=OWN_NAME)
+    LockedSensor(task_id="mixin", bash_command=f"test -e {GO}", mode="reschedule", lock_name=OWN_NAME)
+    sensor = BashSensor.partial(task_id="mapped", bash_command=f"test -e {GO}").expand(mode=["reschedule"])
+    locked(sensor, lock_name=OWN_NAME)
+
+with dag("locked_jobs"):
+    for task_id in ("lost", "marked"):
+        locked(Launches(task_id=task_id), lock_name=OWN_NAME)
 
 with dag("locked_input"):
 
