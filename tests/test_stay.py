@@ -1,11 +1,14 @@
 """A task that stays on its worker ends as it would have after leaving it. No server is involved."""
 
 import asyncio
+import sys
 import time
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from unittest import mock
 
 import pytest
+from airflow.providers.standard.operators.python import PythonOperator
 from airflow.sdk import BaseOperator, BaseSensorOperator
 from airflow.sdk.exceptions import (
     AirflowException,
@@ -137,6 +140,26 @@ def test_execution_timeout_cancels_the_triggers_job():
     with pytest.raises(AirflowTaskTimeout), timeout(1):
         execute(task)
     assert task.calls == ["trigger killed", "cleaned up"]
+
+
+def test_async_work_that_is_cut_short_cleans_up_inside_its_guard():
+    calls = []
+
+    async def work():
+        try:
+            asyncio.get_running_loop().call_soon(sys.exit)  # An interrupt leaves the event loop in the same way.
+            await asyncio.sleep(60)
+        finally:
+            await asyncio.sleep(0)
+            calls.append("cleaned up")
+
+    def guard(task, context, work):
+        with suppress(SystemExit):
+            work()
+        calls.append("released")
+
+    guard_task(PythonOperator(task_id="t", python_callable=work), guard, must_stay=True).execute({})
+    assert calls == ["cleaned up", "released"]
 
 
 def test_work_that_asks_to_be_rescheduled_starts_again_at_that_time():

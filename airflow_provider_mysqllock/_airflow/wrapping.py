@@ -1,6 +1,7 @@
 """The private parts of Airflow's operators that running one under a guard has to touch."""
 
 import ast
+import asyncio
 import inspect
 import re
 import textwrap
@@ -212,6 +213,17 @@ def execute_or_defer(task: Any, execute: Callable[[], Any]) -> Any:
     rendered = {key: getattr(task, key) for key in task.template_fields if key in arguments}
     trigger = resolve_name(start.trigger_cls)(**arguments | rendered)
     task.defer(trigger=trigger, method_name=start.next_method, kwargs=start.next_kwargs, timeout=start.timeout)
+
+
+def end_coroutines_after(task: Any, work: Callable[[], Any]) -> Any:
+    """Do a task's work. If it is async and is cut short, cancel its coroutines and let them clean up.
+
+    Airflow does that itself from 3.4. Before, it leaves them suspended, to clean up after the lock is gone or never.
+    """
+    if AIRFLOW_VERSION >= (3, 4) or not task.is_async:
+        return work()
+    with asyncio.Runner():  # Its loop becomes the current one, which Airflow then uses.
+        return work()
 
 
 def sql_conn_id(task: Any) -> object:

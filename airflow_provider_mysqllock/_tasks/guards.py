@@ -44,6 +44,7 @@ class Guarded(wrapping.NameTemplates):
 
     def _through_guards(self: Any, context: Context, work: Callable[[], Any]) -> Any:
         selfcheck.require("running")
+        work = partial(wrapping.end_coroutines_after, self, work)
         if self._must_stay:
             # Imported here so that parsing a DAG does not load what runs triggers.
             from airflow_provider_mysqllock._tasks.stay import stay_on_worker

@@ -62,7 +62,9 @@ def _resume(task: Any, context: Context, work: Callable[[], Any], deferral: Task
     """Wait for the trigger, and go on as Airflow would after its event."""
     # `work` can include a guard, when a member of a group has a lock of its own and defers to wait for it.
     waits_for_lock = deferral.method_name == wrapping.RESUME
-    event = asyncio.run(triggerer.first_event(deferral, context))
+    # Unlike asyncio.run(), this leaves the thread's current event loop as it is, for the rest of the work.
+    with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
+        event = runner.run(triggerer.first_event(deferral, context))
     if isinstance(event, triggerer.TriggerFailure):
         if waits_for_lock:  # A sensor's soft_fail must not turn the lock's failure into a skip.
             return BaseOperator.resume_execution(task, wrapping.TRIGGER_FAILED, event.arguments, context)
