@@ -15,6 +15,7 @@ class Hold:
     contender: int
     asked: float
     pid: int = 0
+    style: str = ""
     session: int = 0
     ticks: list[float] = field(default_factory=list)
     """When its work, or a child's, was seen running."""
@@ -40,7 +41,9 @@ def violations(holds: Iterable[Hold], faults: list[Fault], lease: float) -> dict
     for previous, hold in itertools.pairwise(worked):
         busy_until = max(busy_until, *previous.ticks)
         if (overlap := busy_until - min(hold.ticks)) > 0:
-            found["overlap"].append(f"contender {hold.contender} started {overlap:.3f} s before the last work stopped")
+            found["overlap"].append(
+                f"contender {hold.contender} started {overlap:.3f} s before the last work ({previous.style}) stopped"
+            )
         # Others are always waiting. The allowance is for the server's timer and a busy machine.
         elif -overlap > lease + 0.5:
             found["stuck"].append(f"nobody worked for {-overlap:.1f} s after contender {previous.contender}")
@@ -61,5 +64,5 @@ def violations(holds: Iterable[Hold], faults: list[Fault], lease: float) -> dict
             for fault in faults
         )
         if hold.outcome not in (None, "success") and not excused:
-            found["healthy holder harmed"].append(f"contender {hold.contender}: {hold.outcome}")
+            found["healthy holder harmed"].append(f"contender {hold.contender}, {hold.style}: {hold.outcome}")
     return found

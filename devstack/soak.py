@@ -64,7 +64,7 @@ class Soak:
                 break
             key, event, at, value = json.loads(line)
             if event == "asked":
-                self.holds[key] = Hold(value[0], at, value[1])
+                self.holds[key] = Hold(value[0], at, *value[1:])
             hold = self.holds[key]
             if event == "holds":
                 hold.session, self._latest = value, hold
@@ -119,6 +119,7 @@ def _report(title: str, soak: Soak, found: dict[str, list[str]]) -> None:
     stopped = sum(hold.outcome not in (None, "success") for hold in worked)
     print(f"{title}: {len(soak.faults)} faults {dict(Counter(fault.kind for fault in soak.faults))}")
     print(f"  {len(worked)} holds, {stopped} of them stopped by a fault")
+    print(f"  work: {dict(Counter(hold.style for hold in worked))}")
     for kind, cases in found.items():
         print(f"  {kind}: {len(cases)}", *(f"\n    {case}" for case in cases[:3]), flush=True)
 
@@ -130,6 +131,8 @@ def main() -> int:
     parser.add_argument("--lease", type=int, default=2)
     parser.add_argument("--server", choices=["mysql", "mariadb"], default="mysql")
     args = parser.parse_args()
+    # The server has only just started, so the default would keep the first holder waiting.
+    os.environ.setdefault("AIRFLOW__MYSQLLOCK__FAILOVER_DELAY", str(args.lease))
     with getattr(servers, args.server)() as server:
         ours = Soak(server, seed=args.seed, lease=args.lease)
         found = ours.run(args.faults)

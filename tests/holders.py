@@ -87,7 +87,8 @@ def _hold(body, connection, name, folder, options, prepare):
 class Holder:
     """Runs `body(work)` under the lock. `prepare` runs first, in the same process."""
 
-    def __init__(self, folder, server, name, body=steady, *, port=None, prepare=None, **options):
+    def __init__(self, folder, server, name, body=steady, *, port=None, prepare=None, suffix="", **options):
+        name += suffix
         self.folder, self.server, self.name = folder, server, name
         folder.mkdir()
         options = {"lease": 30, "force_stop": True, **options}

@@ -169,6 +169,20 @@ def test_threads_cannot_share_a_hook_for_locking(hook, lock_name):
         pool.submit(hook.acquire, lock_name).result()
 
 
+def test_a_second_connection_that_is_opened_later_gets_a_fresh_password(mysql, make_conn, lock_name, monkeypatch):
+    """A stand-in for RDS, whose IAM passwords expire: the account's password is changed."""
+    user, passwords = f"iam_{lock_name[-12:]}", ["first"]
+    mysql.sql(f"CREATE USER {user} IDENTIFIED BY 'first'")
+    monkeypatch.setitem(mysql.passwords, user, "")
+    monkeypatch.setattr(MySqlLockHook, "get_iam_token", lambda *_: (passwords[-1], mysql.port))
+    with MySqlLockHook(make_conn(mysql, user=user, iam=True)) as hook:
+        hook.run("DO 1")
+        mysql.sql(f"ALTER USER {user} IDENTIFIED BY 'second'")
+        passwords.append("second")
+        assert hook.acquire(lock_name)
+    mysql.sql(f"DROP USER {user}")
+
+
 def test_a_collected_hook_closes_its_session_unless_it_holds_a_lock(conn_id, server, lock_name):
     (idle,) = MySqlLockHook(conn_id).get_first("SELECT CONNECTION_ID()")
     hook = MySqlLockHook(conn_id)

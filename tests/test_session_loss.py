@@ -1,6 +1,7 @@
 """The holder's session is killed, or the lock goes some other way, while the work runs."""
 
 import asyncio
+import os
 import signal
 import threading
 import time
@@ -37,6 +38,15 @@ def waits_for_a_child(work):
     work.shell(start_new_session=True, env={}).wait()
 
 
+def waits_for_a_fork(work):
+    """The holder comes from a forkserver, so its forks have the forkserver's command line."""
+    if not os.fork():
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        work.go_on()
+        os._exit(0)
+    os.wait()
+
+
 def leaves_a_thread(work):
     threading.Thread(target=work.go_on, args=[1.5]).start()
     time.sleep(60)
@@ -68,6 +78,7 @@ def in_a_paused_stream(work):
         catches_every_exception,
         asynchronous,
         waits_for_a_child,
+        waits_for_a_fork,
         leaves_a_thread,
         swallows_the_interrupt,
         in_a_long_statement,

@@ -2,6 +2,7 @@
 
 import pytest
 
+from devstack.contender import STYLES
 from devstack.history import Fault, Hold, violations
 from devstack.soak import KINDS, Soak
 
@@ -13,6 +14,7 @@ def test_random_faults_break_no_promise(server):
 
     assert not any(found.values()), found
     assert {fault.kind for fault in soak.faults} == set(KINDS)
+    assert {hold.style for hold in soak.holds.values()} == set(STYLES)
 
 
 @pytest.mark.slow

@@ -139,6 +139,7 @@ class Session:
     def _refuse_hazards(self, marker: Connection) -> None:
         endpoint = self.settings.endpoint
         if not self.marker_id:
+            self.main.heartbeat(self.main.answer_timeout)  # It raises if the true cause is that this one has ended.
             raise LockError(
                 f"Two sessions of connection {endpoint.conn_id!r} reached different servers, so a lock would not "
                 "exclude. Point the connection at one server, not at a load balancer."

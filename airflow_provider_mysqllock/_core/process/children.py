@@ -54,11 +54,9 @@ def _is_live_process(pid: int) -> bool:
         os.close(descriptor)
 
 
-def _is_helper(pid: int, *, owners_child: bool) -> bool:
-    """Whether it is one of multiprocessing's servers, which do no work and have to outlive the processes that do."""
-    command = _read(f"{pid}/cmdline")
-    # The forkserver's children have the same command line as it has.
-    return b".resource_tracker import main" in command or (owners_child and b".forkserver import main" in command)
+def _is_resource_tracker(pid: int) -> bool:
+    """That of multiprocessing does no work, ignores SIGTERM, and has to outlive the other processes."""
+    return b".resource_tracker import main" in _read(f"{pid}/cmdline")
 
 
 def _is_another_threads_child(pid: int) -> bool:
@@ -81,11 +79,12 @@ def _with_descendants(pids: set[int], children: dict[int, list[int]]) -> set[int
 class Children:
     """The live processes that carry a tag, and their descendants (``sudo`` resets limits), but not their owner.
 
+    :param spared: a process that carries the tag only to pass it on.
     :param this_thread: leave out those that other threads of the owner have started. Only the owner can tell.
     """
 
-    def __init__(self, tag: int, owner: int, *, this_thread: bool = False) -> None:
-        self._tag, self._owner, self._this_thread = tag, owner, this_thread
+    def __init__(self, tag: int, owner: int, *, spared: int | None = None, this_thread: bool = False) -> None:
+        self._tag, self._owner, self._spared, self._this_thread = tag, owner, spared, this_thread
 
     def find(self, *, everywhere: bool = False) -> set[int]:
         if not self._tag:
@@ -96,11 +95,11 @@ class Children:
         for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
             try:
                 state, parent = _read(f"{pid}/stat").rpartition(b")")[2].split()[:2]
+                listed.add(pid)
                 if state in b"ZX" or pid == self._owner:
                     continue
-                listed.add(pid)
                 if tags.is_on(pid, self._tag):
-                    if _is_helper(pid, owners_child=int(parent) == self._owner):
+                    if pid == self._spared or _is_resource_tracker(pid):
                         continue
                     tagged.add(pid)
                 children.setdefault(int(parent), []).append(pid)

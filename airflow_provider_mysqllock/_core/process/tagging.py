@@ -7,6 +7,7 @@ import threading
 from functools import cache
 
 from airflow_provider_mysqllock._core.process import tags
+from airflow_provider_mysqllock._core.process.children import Children
 from airflow_provider_mysqllock.errors import LockError
 
 log = logging.getLogger(__name__)
@@ -33,11 +34,19 @@ def begin(user: object) -> int:
             for child in multiprocessing.active_children():
                 _tagger.retag(child.pid, tags.with_borrowed(tag))
         # Processes that the forkserver starts for us inherit its tag, not ours.
-        if (forkserver := sys.modules.get("multiprocessing.forkserver")) and (
-            pid := forkserver._forkserver._forkserver_pid
-        ):
+        if pid := _forkserver():
             _tagger.retag(pid, tag)
         return tag
+
+
+def children(tag: int, *, this_thread: bool = False) -> Children:
+    """The processes that this one has started since it got the tag."""
+    return Children(tag, os.getpid(), spared=_forkserver(), this_thread=this_thread)
+
+
+def _forkserver() -> int | None:
+    module = sys.modules.get("multiprocessing.forkserver")
+    return module._forkserver._forkserver_pid if module else None
 
 
 def end(user: object) -> None:

@@ -4,7 +4,6 @@ import _thread
 import contextvars
 import logging
 import math
-import os
 import signal
 import threading
 import time
@@ -179,7 +178,7 @@ class Work:
 
     def stop_children(self, tag: int) -> None:
         """Stop the processes that a block started, after an ordinary error in it."""
-        self._stop_children(Children(tag, os.getpid(), this_thread=not self._is_alone()), on_kill=False)
+        self._stop_children(tagging.children(tag, this_thread=not self._is_alone()), on_kill=False)
 
     def outlast_strays(self) -> None:
         """Wait until the threads that the work left have stopped."""
@@ -213,7 +212,7 @@ class Work:
         )
 
     def _all_children(self) -> Children:
-        return Children(tags.with_borrowed(self._tag), os.getpid())
+        return tagging.children(tags.with_borrowed(self._tag))
 
     def _stop_children(self, group: Children, *, on_kill: bool) -> None:
         until = self._kill_at if self._stopping else time.monotonic() + self._grace
