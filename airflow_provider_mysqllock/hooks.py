@@ -70,7 +70,8 @@ class MySqlLockHook(MySqlHook):
     @property
     def force_stop(self) -> bool:
         # Not decided in __init__: a hook may be made while the DAG file is read, before its task runs.
-        return _airflow.in_task_process() if self._force_stop is None else self._force_stop
+        in_task = _airflow.in_task_process()  # Asking also keeps interrupts out of requests to the supervisor.
+        return in_task if self._force_stop is None else self._force_stop
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has a session of its own."""

@@ -48,6 +48,7 @@ def run(name: str, quick: bool) -> bool:
     began = time.monotonic()
     with tempfile.TemporaryDirectory(prefix="airflow-home-") as home:
         env |= {"AIRFLOW_HOME": home, "AIRFLOW__LOGGING__LOGGING_LEVEL": "WARNING", QUICK_VARIABLE: "1" * quick}
+        env["AIRFLOW__MYSQLLOCK__FAILOVER_DELAY"] = "0"  # The servers have only just started.
         failed = subprocess.call([sys.executable, "-m", f"benchmarks.{name}"], cwd=ROOT, env=env)
     print(f"\n({name} {'failed after' if failed else 'took'} {time.monotonic() - began:.0f} s)", file=sys.stderr)
     return not failed

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
+from airflow_provider_mysqllock._core.lock.names import parse_name
 from devstack import servers
 
 K = TypeVar("K", bound=Hashable)
@@ -55,8 +56,12 @@ def lock_and_release(lock: Callable[..., object], name: object, seconds: float) 
 
 
 def count_waiters(server: servers.Server, name: str) -> int:
-    query = "SELECT ID FROM information_schema.PROCESSLIST WHERE STATE = 'User lock' AND LOCATE(%s, INFO)"
-    return len(server.sql(query, [name]))
+    """How many connections wait for a name, or in its line."""
+    query = (
+        "SELECT ID FROM information_schema.PROCESSLIST WHERE STATE IN ('User lock', 'User sleep')"
+        " AND (LOCATE(%s, INFO) OR LOCATE(%s, INFO))"
+    )
+    return len(server.sql(query, [name, parse_name(name).key]))
 
 
 def ms(seconds: float) -> str:

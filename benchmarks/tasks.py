@@ -30,6 +30,9 @@ HOLD = scale(10, 1)
 SHORT_SLEEP, DEFAULT_SLEEP = 0.4, 1
 """Seconds that an idle scheduler sleeps. A pool's hand-off waits for that."""
 
+LONG_WORK = scale(20, 1)
+"""Seconds. A rescheduled waiter is back in line by then."""
+
 Notes = dict[str, Any]
 
 
@@ -49,11 +52,11 @@ class Bench:
         label = next(self._labels)
         return self.airflow.trigger(dag_id, {"label": label, "mode": mode, **conf}, dag_run_id=label)
 
-    def start_at_gate(self, dag_ids: list[str], mode: str, seconds: float, spread: float = 0) -> list[Run]:
+    def start_at_gate(self, dag_ids: list[str], mode: str, seconds: float, spread: float = 0, **conf: Any) -> list[Run]:
         """Their work begins, waits for `open_gate`, and then lasts `seconds` and up to `spread` more."""
         self._gate = f"{next(self._labels)}.gate"
         return [
-            self.start(dag_id, mode, gate=self._gate, seconds=seconds + self._random.uniform(0, spread))
+            self.start(dag_id, mode, gate=self._gate, seconds=seconds + self._random.uniform(0, spread), **conf)
             for dag_id in dag_ids
         ]
 
@@ -70,26 +73,60 @@ class Bench:
         return json.loads(path.read_text())
 
 
-def hand_offs(bench: Bench, pool: bool) -> list[float]:
-    """From the end of one task's work to the start of the next one's, with all the others in the queue."""
-    bench.set_slots(1 if pool else SLOTS)
+def gaps(bench: Bench, runs: list[Run]) -> list[float]:
+    """From the end of one task's work to the start of the next one's."""
+    spans = sorted((notes["work_began"], notes["work_ended"]) for notes in map(bench.notes, runs))
+    found = [began - ended for (_, ended), (began, _) in itertools.pairwise(spans)]
+    assert min(found) > 0, "Two tasks overlapped."
+    return found
+
+
+def hand_offs(bench: Bench, dag_id: str) -> list[float]:
+    """Between short tasks that have all been started."""
+    bench.set_slots(1 if dag_id == PLAIN else SLOTS)
     # Work of one length would always end at the same point of the scheduler's loop.
-    runs = bench.start_at_gate([PLAIN if pool else "with_decorator"] * QUEUE, "hand-off", 0.3, bench.scheduler_sleep)
-    if not pool:
+    runs = bench.start_at_gate([dag_id] * QUEUE, "hand-off", 0.3, bench.scheduler_sleep, lock="bench.decorator")
+    if dag_id == "with_decorator":
         waiters = partial(count_waiters, bench.airflow.server, "bench.decorator")
         runs[0].until(lambda: waiters() >= QUEUE - 1, what="the waiters")
+    elif dag_id != PLAIN:
+        runs[0].until(lambda: sum(run.states()["work"] == "up_for_reschedule" for run in runs) == QUEUE - 2)
     bench.open_gate()
-    spans = sorted((notes["work_began"], notes["work_ended"]) for notes in map(bench.notes, runs))
-    gaps = [began - ended for (_, ended), (began, _) in itertools.pairwise(spans)]
-    assert min(gaps) > 0, "Two tasks overlapped."
-    return gaps
+    return gaps(bench, runs)
 
 
-def hand_off_row(bench: Bench) -> list[str]:
-    rounds = sample({pool: partial(hand_offs, bench, pool) for pool in (False, True)}, HAND_OFF_ROUNDS)
-    lock, pool = (statistics.median(itertools.chain(*gaps)) for gaps in rounds.values())
-    verdict = against("at least 50x", pool / lock >= 50)
-    return [f"{bench.scheduler_sleep} s", ms(lock), ms(pool), f"{pool / lock:.0f}x", verdict]
+def long_hand_offs(bench: Bench) -> list[float]:
+    """Between longer tasks that wait by default, on two names side by side."""
+    bench.set_slots(SLOTS)
+    queues = []
+    for lock in ("bench.a", "bench.b"):
+        queues.append(bench.start_at_gate(["with_defaults"] * QUEUE, "hand-off", LONG_WORK, 1, lock=lock))
+        bench.open_gate()
+    return [gap for runs in queues for gap in gaps(bench, runs)]
+
+
+def print_hand_offs(bench: Bench) -> None:
+    rounds = sample(
+        {dag_id: partial(hand_offs, bench, dag_id) for dag_id in (PLAIN, "with_decorator")}, HAND_OFF_ROUNDS
+    )
+    pool, on_workers = (list(itertools.chain(*found)) for found in rounds.values())
+    short = [*hand_offs(bench, "with_defaults"), *hand_offs(bench, "with_defaults")]
+    rows = []
+    for label, slots, found in (
+        ("A one-slot pool", 1, pool),
+        (f"The default wait, work of {LONG_WORK} s", 2, long_hand_offs(bench)),
+        ("The default wait, work of about 1 s", 2, short),
+        ("`lock_timeout`, work of about 1 s", QUEUE, on_workers),
+    ):
+        sooner = statistics.median(pool) / statistics.median(found)
+        verdict = against("at least 50x", sooner >= 50) if found is not pool else ""
+        rows.append([label, slots, len(found), ms(statistics.median(found)), ms(max(found)), f"{sooner:.3g}x", verdict])
+    print_table(
+        f"Milliseconds from one task's work to the next one's, in a queue of {QUEUE}. An idle scheduler sleeps for "
+        f"{bench.scheduler_sleep} s, which is Airflow's default.",
+        ["Waiting by", "Slots kept", "Hand-offs", "Median", "Slowest", "Sooner", "Target"],
+        rows,
+    )
 
 
 def print_time_added(bench: Bench) -> None:
@@ -153,23 +190,16 @@ def open_bench(scheduler_sleep: float) -> Iterator[Bench]:
     with servers.mysql() as server, AirflowStack(server, [ROOT / "benchmarks" / "dags"], **options) as airflow:
         connection = json.loads(server.connection_json()) | {"connection_id": "stored", "extra": None}
         checked(airflow.api.post("/api/v2/connections", json=connection))
-        airflow.load(*(f"{dag_id}.py" for dag_id in (PLAIN, *INTERFACES)))
+        airflow.load(*(f"{dag_id}.py" for dag_id in (PLAIN, "with_defaults", *INTERFACES)))
         yield Bench(airflow, scheduler_sleep)
 
 
 def main() -> None:
     with open_bench(SHORT_SLEEP) as bench:
         print_holding(bench)  # First, since it also warms the workers and the API server for the timed tasks.
-        rows = [hand_off_row(bench)]
         print_time_added(bench)
     with open_bench(DEFAULT_SLEEP) as bench:
-        rows.append(hand_off_row(bench))
-    print_table(
-        f"Milliseconds from one task's work to the next one's, median of {HAND_OFF_ROUNDS * (QUEUE - 1)}. "
-        f"Airflow's default sleep is {DEFAULT_SLEEP} s; a shorter one helps the pool.",
-        ["An idle scheduler sleeps", "Lock", "One-slot pool", "Sooner", "Target"],
-        rows,
-    )
+        print_hand_offs(bench)
 
 
 if __name__ == "__main__":

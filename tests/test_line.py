@@ -166,6 +166,18 @@ def test_waiters_past_the_last_place_are_served_too(server, conn_id, lock_name, 
     assert sorted(served) == list(range(6))
 
 
+def test_a_line_that_never_empties_goes_back_to_its_start_in_order(conn_id, lock_name, queue, monkeypatch):
+    monkeypatch.setattr(line, "MAX_PLACES", 12)
+    waiters = [Waiter(conn_id, lock_name).held()]
+    for _ in range(30):
+        while len(waiters) < 5:
+            waiters.append(Waiter(conn_id, lock_name))
+            until(lambda: queue.ids() == [waiter.hook._session().main_id for waiter in waiters[1:]])
+        assert waiters.pop(0).finish() is None
+        waiters[0].held()
+    assert [waiter.finish() for waiter in waiters] == [None] * 4
+
+
 def test_the_line_is_stored_like_this(server, conn_id, lock_name, queue):
     with held(server, lock_name):
         waiters = [Waiter(conn_id, lock_name, then=list) for _ in range(2)]

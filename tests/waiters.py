@@ -56,8 +56,4 @@ class Line:
         return line.standing(self._conn, self._name)
 
     def reaches(self, length):
-        # A waiter has two places for a moment as it moves, so the last place must agree with the count.
-        def settled():
-            return len(self.ids()) == length == line.last_place(self._conn, self._name) + 1
-
-        until(settled, 60, f"a line of {length}", interval=0.003)
+        until(lambda: len(self.ids()) == length, 60, f"a line of {length}", interval=0.003)

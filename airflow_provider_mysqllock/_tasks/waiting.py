@@ -112,7 +112,7 @@ class TaskWait(Wait):
             return True
         if position.place is None and stayed < _LINE_MOVES:  # It has only just found its reason to join the line.
             return True
-        if position.place != 0 or line.is_crowded(obstacle.conn):
+        if not position.is_first or line.is_crowded(obstacle.conn):
             return False
         return stayed < _ALONE_IN_LINE or position.has_followers()
 
@@ -167,5 +167,5 @@ def reschedule(times_before: int, *, at_most: float = math.inf) -> NoReturn:
     """Give up the slot, for longer each time. The lock may lie idle meanwhile, so never for long."""
     # The scheduler fails a task that is due again before the executor has reported its exit, hence the 10 s. The
     # random part lets tasks that leave together come back apart.
-    pause = 10 + min(random.uniform(0, min(5 + 5 * times_before, 30)), max(0, at_most - 10))
+    pause = 10 + min(random.uniform(0, min(5 + 2 * times_before, 30)), max(0, at_most - 10))
     raise AirflowRescheduleException(datetime.now(UTC) + timedelta(seconds=pause))

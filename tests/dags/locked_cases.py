@@ -158,7 +158,7 @@ with dag("deferred_fronts", deferrable=True, lock_timeout=None):
     task.mysql_lock(task_id="decorator", lock_name=NAME)(span)()
     locked(task(span, task_id="locked"), lock_name=NAME)()
 
-with dag("deferred_outcomes", deferrable=True):
+with dag("deferred_outcomes", deferrable=True, on_busy="skip"):
     MySqlLockOperator(task_id="free", python_callable=span, lock_name=NAME + ".free", lock_timeout=None)
     MySqlLockOperator(task_id="no_wait", python_callable=span, lock_name=NAME)
     MySqlLockOperator(task_id="skips", python_callable=span, lock_name=NAME, lock_timeout=8)
@@ -182,7 +182,7 @@ with dag("deferred_sensor"):
 with dag("deferred_waiter", deferrable=True):
     MySqlLockOperator(task_id="wait", python_callable=span, lock_name=NAME, lock_timeout=3600)
 
-with dag("deferred_gated"):
+with dag("deferred_gated", on_busy="skip"):
     MySqlLockOperator(task_id="wait", python_callable=span, lock_name=NAME, lock_timeout=15, pool="gate")
 
 with dag("deferred_crowd"):

@@ -1,8 +1,11 @@
 """The line in which waiters stand: companion locks ``line:0``, ``line:1`` and so on, called places.
 
-A waiter takes the place after the last one that is taken. It moves up hand over hand, taking a place before it lets
-go of its own, and only the one at place 0 asks for the name. At most one connection waits for any place, so a wait
-that is cut into slices loses no order. A waiter that dies leaves nothing behind.
+A waiter takes the place after the last one that is taken, and waits for the place ahead of it to be given up. It is
+first when no place before its own is taken, and only then asks for the name. At most one connection waits for any
+place, so a wait that is cut into slices loses no order. A waiter that dies leaves nothing behind.
+
+A hand-off moves nobody, so the line creeps towards the last place. Now and then the first waiter goes back to place 0.
+Whoever finds a gap ahead closes it, taking the new place before it gives up the old one.
 """
 
 import time
@@ -14,13 +17,15 @@ from airflow_provider_mysqllock._core.lock.sql import get_lock, nth_user, number
 from airflow_provider_mysqllock._core.mysql.connection import Connection
 
 MAX_PLACES = 256
-"""Further waiters wait for a place, in no order."""
+"""When the last is taken, further waiters wait for a place in no order."""
 CROWDED = "mysqllock:crowded"
 """A lock that is held while the members of a group get no worker slot. Waiters then give theirs up."""
 
-_CHAIN = 8
+_CREEP = 0.25
+"""The share of the places that the line creeps past before it goes back."""
+_CHAIN = 24
 """Every so many places, a waiter polls. The server takes a chain of over 32 blocked connections for a deadlock."""
-_POLL = 0.01
+_POLL = 0.005
 
 
 def last_place(conn: Connection, name: LockName, before: int | None = None) -> int:
@@ -60,6 +65,8 @@ class Position:
         self._also_held: set[str] = set()
         self.place: int | None = None
         """Its place in the line of :attr:`name`."""
+        self.is_first = False
+        """Whether nobody is ahead of it in that line."""
 
     @property
     def name(self) -> LockName:
@@ -73,10 +80,10 @@ class Position:
 
     def advance(self, until: float = 0) -> bool:
         """Join the line and move up, waiting until this monotonic time. True once it is first for all its names."""
-        while self.place != 0 or self._passed + 1 < len(self._names):
-            if self.place == 0:
-                self._also_held.add(self._place_sql(0))
-                self._passed, self.place = self._passed + 1, None
+        while not self.is_first or self._passed + 1 < len(self._names):
+            if self.is_first:
+                self._also_held.add(self._place_sql(self.place))
+                self._passed, self.place, self.is_first = self._passed + 1, None, False
             if not self._step(until - time.monotonic()) and time.monotonic() >= until:
                 return False
         return True
@@ -96,27 +103,34 @@ class Position:
     def leave(self) -> None:
         places = [] if self.place is None else [self._place_sql(self.place)]
         release_all(self._conn, [*self._also_held, *places])
-        self._passed, self.place, self._also_held = 0, None, set()
+        self._passed, self.place, self.is_first, self._also_held = 0, None, False, set()
 
     def _step(self, seconds: float) -> bool:
-        """Take the place behind the next waiter. If that is ours, wait for that waiter's. False if time was up."""
+        """Join the line, close a gap, or wait for the place ahead. False if it is where it was."""
         before = MAX_PLACES if self.place is None else self.place
-        target = last_place(self._conn, self.name, before) + 1
-        wait = 0.0
-        if target == before:
-            if seconds <= 0:
-                return False
-            target -= 1
-            if self.place is None or self.place % _CHAIN == 0 or self._passed or not self._may_block:
-                select_after(self._conn, f"COALESCE({user(self.name, f'line:{target}')},0)", seconds, _POLL, "1")
-                return False
-            wait = seconds
-        if not get_lock(self._conn, self.name, wait, self._place_sql(target)):
-            return not wait  # Another newcomer was quicker, so look again.
-        old, self.place = self.place, target
-        if old is not None:
-            release_all(self._conn, [self._place_sql(old)])
+        ahead = last_place(self._conn, self.name, before) if before else -1
+        if ahead < 0 and self.place is not None and self.place <= _CREEP * MAX_PLACES:
+            self.is_first = True
+        elif ahead + 1 < before:
+            self._move_to(ahead + 1)
+        else:
+            return seconds > 0 and self._wait_for(ahead, seconds)
         return True
 
-    def _place_sql(self, place: int) -> str:
+    def _move_to(self, place: int) -> None:
+        """Does nothing if a newcomer was quicker."""
+        if get_lock(self._conn, self.name, 0, self._place_sql(place)):
+            old, self.place = self.place, place
+            release_all(self._conn, [] if old is None else [self._place_sql(old)])
+
+    def _wait_for(self, place: int, seconds: float) -> bool:
+        """True if the place has been given up."""
+        if self.place is None or self.place % _CHAIN == 0 or self._passed or not self._may_block:
+            taken = f"COALESCE({user(self.name, f'line:{place}')},0)"
+            return not select_after(self._conn, taken, seconds, _POLL, taken)
+        if freed := get_lock(self._conn, self.name, seconds, self._place_sql(place)):
+            release_all(self._conn, [self._place_sql(place)])
+        return freed
+
+    def _place_sql(self, place: int | None) -> str:
         return literal(self.name.companion(f"line:{place}"))

@@ -195,7 +195,7 @@ class _Taking:
 
     def _outwait_markers(self, until: float) -> None:
         """Markers are polled, because the heartbeat needs their connection too."""
-        if self._position.place == 0:
+        if self._position.is_first:
             self._position.hold_back_sharers(self._blocked)
         while (left := until - time.monotonic()) > 0:
             time.sleep(min(left, _POLL))
@@ -205,7 +205,7 @@ class _Taking:
     def _look_up(self) -> bool:
         """See who is in the way, and do as the wait decides. True if the claims were taken after all."""
         session, wait, position = self._session, self._wait, self._position
-        in_line = wait.seconds_left and self._queues and position.place != 0
+        in_line = wait.seconds_left and self._queues and not position.is_first
         claim = next(one for one in self._claims if one.name == position.name) if in_line else self._blocked
         marker = session.open_marker()
         blocker = blockers.blocker(marker, claim, session.settings.run)
@@ -223,7 +223,7 @@ class _Taking:
             return self._attempt(time.monotonic() + _SECOND_CHANCE)
         if verdict is not Verdict.STAY:
             raise _busy(marker, claim.name, blocker)
-        if blocker and time.monotonic() >= self._report_at:
+        if blocker and time.monotonic() >= self._report_at and log.isEnabledFor(logging.INFO):
             log.info("%s; waiting%s.", _busy(marker, claim.name, blocker), wait.reason and f", since {wait.reason}")
             self._report_at = time.monotonic() + _REPORT_EVERY
         return False

@@ -281,17 +281,6 @@ class Connection(pymysql.connections.Connection):
         # Without LIMIT, sql_select_limit=0 would give no row and take no lock.
         return self.rows(f"SELECT {columns} LIMIT 1", timeout)[0]
 
-    def answers(self, columns: str) -> list[int | None]:
-        """Like :meth:`select`, for integers. Skipping the columns' descriptions halves the cost of a lock."""
-        return self.call(self._read_integers, f"SELECT {columns} LIMIT 1", timeout=self.answer_timeout)
-
-    def _read_integers(self, sql: str) -> list[int | None]:
-        driver: Any = super()
-        self._execute_command(COMMAND.COM_QUERY, sql)
-        count = driver._read_packet().read_length_encoded_integer()
-        *_, row, _ = [driver._read_packet() for _ in range(count + 3)]  # Descriptions, an end mark, the row, another.
-        return [None if (value := row.read_length_coded_string()) is None else int(value) for _ in range(count)]
-
     def read_insert_id(self, sql: bytes, statements: int) -> int:
         """Send statements that give no rows, and parse only the first answer. For :meth:`call`."""
         self._execute_command(COMMAND.COM_QUERY, sql)
