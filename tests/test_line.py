@@ -155,7 +155,7 @@ def test_a_waiter_that_times_out_or_is_killed_holds_nobody_up(server, conn_id, l
 
 
 def test_waiters_past_the_last_place_are_served_too(server, conn_id, lock_name, queue, monkeypatch):
-    monkeypatch.setattr(line, "MAX_PLACES", 3)
+    monkeypatch.setattr(line, "MAX_LENGTH", 3)
     served = []
     with held(server, lock_name):
         waiters = [Waiter(conn_id, lock_name, then=partial(served.append, number)) for number in range(6)]
@@ -166,8 +166,8 @@ def test_waiters_past_the_last_place_are_served_too(server, conn_id, lock_name, 
     assert sorted(served) == list(range(6))
 
 
-def test_a_line_that_never_empties_goes_back_to_its_start_in_order(conn_id, lock_name, queue, monkeypatch):
-    monkeypatch.setattr(line, "MAX_PLACES", 12)
+def test_a_line_that_never_empties_keeps_its_order_round_the_ring(conn_id, lock_name, queue, monkeypatch):
+    monkeypatch.setattr(line, "PLACES", 12)
     waiters = [Waiter(conn_id, lock_name).held()]
     for _ in range(30):
         while len(waiters) < 5:

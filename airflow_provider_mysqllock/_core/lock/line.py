@@ -1,11 +1,11 @@
-"""The line in which waiters stand: companion locks ``line:0``, ``line:1`` and so on, called places.
+"""The line in which waiters stand: a ring of companion locks ``line:0`` to ``line:255``, called places.
 
-A waiter takes the place after the last one that is taken, and waits for the place ahead of it to be given up. It is
-first when no place before its own is taken, and only then asks for the name. At most one connection waits for any
+The line begins after the ring's longest stretch of free places. A waiter takes the place after the last one, and waits
+for the place ahead of it to be given up. Only the first waiter asks for the name. At most one connection waits for any
 place, so a wait that is cut into slices loses no order. A waiter that dies leaves nothing behind.
 
-A hand-off moves nobody, so the line creeps towards the last place. Now and then the first waiter goes back to place 0.
-Whoever finds a gap ahead closes it, taking the new place before it gives up the old one.
+A hand-off wakes one waiter and moves none, so the line creeps round the ring. Whoever finds a gap ahead closes it,
+taking the new place before it gives up the old one.
 """
 
 import time
@@ -15,32 +15,49 @@ from airflow_provider_mysqllock._core.lock.claims import Claim
 from airflow_provider_mysqllock._core.lock.names import LockName, literal
 from airflow_provider_mysqllock._core.lock.sql import get_lock, nth_user, numbers, release_all, select_after, user
 from airflow_provider_mysqllock._core.mysql.connection import Connection
+from airflow_provider_mysqllock.errors import LockError
 
-MAX_PLACES = 256
-"""When the last is taken, further waiters wait for a place in no order."""
+PLACES = 256
+MAX_LENGTH = 200
+"""Further waiters wait for a place, in no order. The rest of the ring stays free, to show where the line begins."""
 CROWDED = "mysqllock:crowded"
 """A lock that is held while the members of a group get no worker slot. Waiters then give theirs up."""
 
-_CREEP = 0.25
-"""The share of the places that the line creeps past before it goes back."""
 _CHAIN = 24
 """Every so many places, a waiter polls. The server takes a chain of over 32 blocked connections for a deadlock."""
 _POLL = 0.005
 
 
-def last_place(conn: Connection, name: LockName, before: int | None = None) -> int:
-    """The last of the places before this one that is taken, or -1.
+def places(conn: Connection, name: LockName) -> list[int]:
+    """The places that are taken, from the first to the last.
 
-    They are read from the back. Waiters move the same way, so none slips past the look.
+    They are read from the back. Waiters close gaps in the same direction, so none slips past the look.
     """
-    last = f"(SELECT MAX(IF({nth_user(name, 'line:')},n,-1)) FROM {numbers(before or MAX_PLACES, backwards=True)})"
-    return int(conn.select(f"{last} a")[0])
+    # They come as bits in one row, since the driver is slow to read many rows.
+    starts = range(0, PLACES, 64)
+    bit = f"IF({nth_user(name, 'line:')},1<<n%64,0)"
+    columns = ",".join(f"BIT_OR(IF(n BETWEEN {start} AND {start + 63},{bit},0)) a" for start in starts)
+    words = conn.select(f"{columns} FROM {numbers(PLACES, backwards=True)}")
+    taken = zip(starts, words, strict=True)
+    return in_order([start + n for start, word in taken for n in range(word.bit_length()) if word >> n & 1])
 
 
 def standing(conn: Connection, name: LockName) -> list[int]:
     """The ids of the connections in the line, from the first to the last. A triggerer's is there once for each."""
-    rows = conn.rows(f"SELECT {nth_user(name, 'line:')} a FROM {numbers(MAX_PLACES)} LIMIT {MAX_PLACES}")
-    return [id_ for (id_,) in rows if id_]
+    rows = conn.rows(f"SELECT n,{nth_user(name, 'line:')} a FROM {numbers(PLACES)} HAVING a LIMIT {PLACES}")
+    ids = dict(rows)
+    return [ids[place] for place in in_order(list(ids))]
+
+
+def in_order(taken: list[int]) -> list[int]:
+    """The places from the first to the last. The lowest number is not always the first."""
+    ring = sorted(taken)
+    start = max(range(len(ring)), key=lambda at: (ring[at] - ring[at - 1]) % PLACES, default=0)
+    return ring[start:] + ring[:start]
+
+
+def _is_full(line: list[int]) -> bool:
+    return bool(line) and (line[-1] - line[0]) % PLACES + 1 >= MAX_LENGTH
 
 
 def is_crowded(conn: Connection) -> bool:
@@ -60,9 +77,9 @@ class Position:
         self._conn = conn
         self._names = list({claim.name.key: claim.name for claim in claims}.values())
         self._may_block = may_block
-        self._passed = 0
-        """How many lines it stands at the front of."""
         self._also_held: set[str] = set()
+        self.passed = 0
+        """How many other lines it stands at the front of."""
         self.place: int | None = None
         """Its place in the line of :attr:`name`."""
         self.is_first = False
@@ -70,29 +87,27 @@ class Position:
 
     @property
     def name(self) -> LockName:
-        """The name in whose line it joined last, or is to join."""
-        return self._names[self._passed]
-
-    @property
-    def rank(self) -> tuple[int, int]:
-        """Lower for one that is further on, among positions for the same names."""
-        return -self._passed, MAX_PLACES if self.place is None else self.place
+        """The name in whose line it stands last, or which it is to join."""
+        return self._names[self.passed]
 
     def advance(self, until: float = 0) -> bool:
-        """Join the line and move up, waiting until this monotonic time. True once it is first for all its names."""
-        while not self.is_first or self._passed + 1 < len(self._names):
+        """Join the line and wait, until this monotonic time. True once it is first for all its names."""
+        while not self.is_first or self.passed + 1 < len(self._names):
             if self.is_first:
                 self._also_held.add(self._place_sql(self.place))
-                self._passed, self.place, self.is_first = self._passed + 1, None, False
+                self.passed, self.place, self.is_first = self.passed + 1, None, False
             if not self._step(until - time.monotonic()) and time.monotonic() >= until:
                 return False
         return True
 
-    def is_right_behind(self, other: "Position") -> bool:
-        return self.place is not None and self.rank == (other.rank[0], other.rank[1] + 1)
+    def may_advance(self, line: list[int]) -> bool:
+        """Whether :meth:`advance` is worth a try, given the :func:`places` of a moment ago."""
+        if self.place is None:
+            return not _is_full(line)
+        return self.is_first or (self.place - 1) % PLACES not in line
 
     def has_followers(self) -> bool:
-        return self.place is not None and last_place(self._conn, self.name) > self.place
+        return self.is_first and len(places(self._conn, self.name)) > 1
 
     def hold_back_sharers(self, claim: Claim) -> None:
         """For the first in line: if it needs the name for itself, keep others from taking more of its seats."""
@@ -101,36 +116,44 @@ class Position:
             self._also_held.add(flag)
 
     def leave(self) -> None:
-        places = [] if self.place is None else [self._place_sql(self.place)]
-        release_all(self._conn, [*self._also_held, *places])
-        self._passed, self.place, self.is_first, self._also_held = 0, None, False, set()
+        own = [] if self.place is None else [self._place_sql(self.place)]
+        release_all(self._conn, [*self._also_held, *own])
+        self.passed, self.place, self.is_first, self._also_held = 0, None, False, set()
 
     def _step(self, seconds: float) -> bool:
-        """Join the line, close a gap, or wait for the place ahead. False if it is where it was."""
-        before = MAX_PLACES if self.place is None else self.place
-        ahead = last_place(self._conn, self.name, before) if before else -1
-        if ahead < 0 and self.place is not None and self.place <= _CREEP * MAX_PLACES:
+        """Join the line, close a gap, or wait for the place ahead. False if nothing has changed."""
+        line = places(self._conn, self.name)
+        if self.place is None:
+            if _is_full(line):
+                return seconds > 0 and self._poll(line[0], seconds)
+            self._move_to((line[-1] + 1) % PLACES if line else 0)
+        elif self.place not in line:
+            raise LockError(f"The place in the line of lock {self.name} was released by another statement.")
+        elif line[0] == self.place:
             self.is_first = True
-        elif ahead + 1 < before:
-            self._move_to(ahead + 1)
+        elif (behind := (line[line.index(self.place) - 1] + 1) % PLACES) != self.place:
+            self._move_to(behind)
         else:
-            return seconds > 0 and self._wait_for(ahead, seconds)
+            return seconds > 0 and self._wait_for((self.place - 1) % PLACES, seconds)
         return True
 
     def _move_to(self, place: int) -> None:
-        """Does nothing if a newcomer was quicker."""
+        """Does nothing if another waiter was quicker."""
         if get_lock(self._conn, self.name, 0, self._place_sql(place)):
             old, self.place = self.place, place
             release_all(self._conn, [] if old is None else [self._place_sql(old)])
 
     def _wait_for(self, place: int, seconds: float) -> bool:
         """True if the place has been given up."""
-        if self.place is None or self.place % _CHAIN == 0 or self._passed or not self._may_block:
-            taken = f"COALESCE({user(self.name, f'line:{place}')},0)"
-            return not select_after(self._conn, taken, seconds, _POLL, taken)
+        if place % _CHAIN == _CHAIN - 1 or place == PLACES - 1 or self.passed or not self._may_block:
+            return self._poll(place, seconds)
         if freed := get_lock(self._conn, self.name, seconds, self._place_sql(place)):
             release_all(self._conn, [self._place_sql(place)])
         return freed
+
+    def _poll(self, place: int, seconds: float) -> bool:
+        taken = f"COALESCE({user(self.name, f'line:{place}')},0)"
+        return not select_after(self._conn, taken, seconds, _POLL, taken)
 
     def _place_sql(self, place: int | None) -> str:
         return literal(self.name.companion(f"line:{place}"))

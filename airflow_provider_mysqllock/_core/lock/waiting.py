@@ -120,7 +120,7 @@ class _Taking:
         self._blocked = claims[0]
         """The claim that was last found busy. It is asked for first, so that no other is held meanwhile."""
         self._report_at = 0.0
-        self._free_since: tuple[object, float] | None = None
+        self._free_since: float | None = None
         self._had_second_chance = False
 
     def run(self) -> None:
@@ -128,7 +128,7 @@ class _Taking:
         failover.outwait(session)
         wait.start()
         queues = self._queues and wait.seconds_left and not wait.in_turn
-        behind_others = queues and any(line.last_place(session.main, claim.name) >= 0 for claim in self._claims)
+        behind_others = queues and any(line.places(session.main, claim.name) for claim in self._claims)
         taken = not behind_others and self._attempt(0)
         if wait.in_turn:
             turns.arrive(session.main, self._request.names[0])
@@ -230,11 +230,9 @@ class _Taking:
 
     def _may_overtake(self) -> bool:
         """The first in line may need a second name, whose holder waits for us. Keeping our place would be deadlock."""
-        rank, now = self._position.rank, time.monotonic()
-        if not self._free_since or self._free_since[0] != rank:
-            self._free_since = rank, now
+        self._free_since = self._free_since or time.monotonic()
         holds_a_lock = any(session.claims for session in _thread.sessions)
-        return (holds_a_lock or self._wait.holds_up_others) and now - self._free_since[1] >= _OVERTAKE_AFTER
+        return (holds_a_lock or self._wait.holds_up_others) and time.monotonic() - self._free_since >= _OVERTAKE_AFTER
 
 
 def _busy(conn: Connection, name: LockName, blocker: Blocker | None) -> LockBusyError:

@@ -12,12 +12,12 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import pymysql
 
-from airflow_provider_mysqllock._core.lock import blockers, survey, turns
+from airflow_provider_mysqllock._core.lock import blockers, line, survey, turns
 from airflow_provider_mysqllock._core.lock.claims import Claim, claims_for
 from airflow_provider_mysqllock._core.lock.line import Position
 from airflow_provider_mysqllock._core.lock.names import LockName
@@ -144,16 +144,20 @@ class _Waitlist:
         for waiter in waiters:
             self._positions.setdefault(waiter, Position(self._conn, waiter.claims))
             alike[tuple((claim.name.key, claim.max_holders) for claim in waiter.claims)].append(waiter)
+        places = cache(partial(line.places, self._conn))
+
+        def rank(position: Position) -> tuple[int, int]:
+            taken = places(position.name)
+            return -position.passed, taken.index(position.place) if position.place in taken else line.PLACES
+
         first = set()
         for group in alike.values():
             # The best of their places goes to the longest waiter, whichever reached this triggerer first.
-            ahead: Position | None = None
-            positions = sorted((self._positions[waiter] for waiter in group), key=lambda position: position.rank)
+            positions = sorted((self._positions[waiter] for waiter in group), key=rank)
             for waiter, position in zip(group, positions, strict=True):
                 self._positions[waiter] = position
-                if not (ahead and position.is_right_behind(ahead)) and position.advance():
+                if position.may_advance(places(position.name)) and position.advance():
                     first.add(waiter)
-                ahead = position
         return first
 
     def _serve(self, waiter: Waiter, is_first: bool, blocker_of: Callable[..., tuple[int, ...]]) -> None:
