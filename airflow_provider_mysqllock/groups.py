@@ -1,7 +1,7 @@
 """A task group that runs under one MySQL named lock."""
 
 from collections.abc import Iterator
-from functools import partial
+from dataclasses import dataclass, field
 from typing import Any
 
 from airflow.sdk import TaskGroup
@@ -9,7 +9,7 @@ from airflow.sdk import TaskGroup
 from airflow_provider_mysqllock._airflow import groups as airflow
 from airflow_provider_mysqllock._core.lock.options import LockOptions
 from airflow_provider_mysqllock._groups import wiring
-from airflow_provider_mysqllock._groups.layout import Layout
+from airflow_provider_mysqllock._groups.layout import Layout, Roster, needs_guard
 from airflow_provider_mysqllock._groups.tasks import JoinGroup, MySqlLockGateOperator, MySqlLockHoldOperator
 from airflow_provider_mysqllock._tasks.arguments import OPTIONS, check_arguments, with_defaults
 from airflow_provider_mysqllock._tasks.guards import guard_task
@@ -29,7 +29,7 @@ class MySqlLockTaskGroup(TaskGroup):
             truncate() >> load() >> publish()
 
     The group adds two tasks: ``lock_hold``, which takes a worker slot for as long as it has the lock, and
-    ``lock_gate``. It takes the arguments of ``MySqlLockMixin`` and all those of ``TaskGroup``.
+    ``lock_gate``, which takes none. It takes the arguments of ``MySqlLockMixin`` and all those of ``TaskGroup``.
 
     :param max_idle: fail and free the lock when no task of the group has been running, deferred or waiting to
         retry for this long. ``None`` or negative: no limit.
@@ -55,9 +55,11 @@ class MySqlLockTaskGroup(TaskGroup):
         lock = {key: arguments[key] for key in ("lock_name", "mysql_conn_id")}
         outer = next((group._locks for group in self._ancestors() if isinstance(group, MySqlLockTaskGroup)), [])
         self._locks: list[dict[str, Any]] = outer if lock in outer else [*outer, lock]
-        if lock not in outer:  # Or its tasks are under that lock already.
-            # Edges may be added after the `with` block, and must meet the group's own tasks only.
-            airflow.before_validation(self.dag, partial(_complete, self, lock, options, idle, len(self._locks)))
+        if lock not in outer:  # If an enclosing group holds this lock, add no second hold task.
+            builder = _Builder(self, lock, options, idle, len(self._locks))
+            # Edges may be added after the `with` block, and must meet only the user's own tasks.
+            airflow.before_validation(self.dag, builder.complete)
+            airflow.before_each_task(self.dag, builder.guard_starting_task)
 
     def _ancestors(self) -> Iterator[TaskGroup]:
         group = self.parent_group
@@ -66,40 +68,65 @@ class MySqlLockTaskGroup(TaskGroup):
             group = group.parent_group
 
 
-def _complete(group: TaskGroup, lock: dict[str, Any], options: LockOptions, max_idle: float, depth: int) -> None:
-    """Add the hold task and the gate, and guard the members."""
-    members: wiring.Tasks = {member.task_id: member for member in group}
-    if not members or any(type(child) is MySqlLockHoldOperator for child in group.children.values()):
-        return
-    if group.dag.max_active_tasks <= depth:
-        raise ValueError(
-            f"Group {group.group_id!r} needs max_active_tasks of at least {depth + 1}, not "
-            f"{group.dag.max_active_tasks}: the task that holds a group's lock counts as one."
+@dataclass
+class _Builder:
+    """Adds a group's own tasks, and guards its members."""
+
+    group: TaskGroup
+    lock: dict[str, Any]
+    options: LockOptions
+    max_idle: float
+    depth: int
+    """How many hold tasks run while a member does, those of enclosing groups included."""
+    hold: MySqlLockHoldOperator | None = None
+    seen: set[str] = field(default_factory=set)
+    """The ids of the members that have been given their guard, or need none."""
+
+    def complete(self) -> None:
+        """It may be called again, and then guards the members that have joined since."""
+        if not self.hold:
+            if not (members := {member.task_id: member for member in self.group}):
+                return
+            self.hold = self._add_tasks(members)
+        for task_id, member in Roster(self.hold).members.items():
+            if task_id not in self.seen:
+                self._guard(member)
+                self.seen.add(task_id)
+
+    def guard_starting_task(self) -> None:
+        """Guard a task that joined after the DAG was validated, as one that a cluster policy adds does."""
+        task = airflow.starting_task(self.group.dag)
+        if task is None or task.task_id in self.seen or all(member.task_id != task.task_id for member in self.group):
+            return
+        self.complete()
+        if task.task_id in self.seen and task is not self.group.dag.get_task(task.task_id):
+            self._guard(task)  # Airflow has made the copy that it runs already.
+
+    def _guard(self, member: Any) -> None:
+        assert self.hold
+        if needs_guard(member):
+            airflow.start_on_worker(member)
+            guard_task(member, JoinGroup(self.hold.layout), must_stay=False)
+
+    def _add_tasks(self, members: wiring.Tasks) -> MySqlLockHoldOperator:
+        group = self.group
+        if group.dag.max_active_tasks <= self.depth:
+            raise ValueError(
+                f"Group {group.group_id!r} needs max_active_tasks of at least {self.depth + 1}, not "
+                f"{group.dag.max_active_tasks}: the task that holds a group's lock counts as one."
+            )
+        sources = wiring.sources(self.lock)
+        outside = wiring.outside_upstream(group, members, sources)
+        hold = MySqlLockHoldOperator(**wiring.helper_arguments(group, "lock_hold"), **self.lock)
+        gate = MySqlLockGateOperator(**wiring.helper_arguments(group, "lock_gate"), **wiring.GATE_RETRIES)
+        hold.layout = gate.layout = Layout(
+            group_id=str(group.group_id),
+            hold_id=hold.task_id,
+            gate_id=gate.task_id,
+            outside_ids=tuple(outside),
+            source_ids=tuple(sorted(sources)),
+            options=self.options,
+            max_idle=self.max_idle,
         )
-    sources = wiring.sources(lock)
-    outside = wiring.outside_upstream(group, members, sources)
-    # The scheduler ends an empty task by itself, and the gate of an inner group does no work.
-    guarded = [
-        member
-        for member in members.values()
-        if not (member.inherits_from_empty_operator or type(member) is MySqlLockGateOperator)
-    ]
-    hold = MySqlLockHoldOperator(**wiring.helper_arguments(group, "lock_hold"), **lock)
-    gate = MySqlLockGateOperator(**wiring.helper_arguments(group, "lock_gate"), **wiring.GATE_RETRIES)
-    hold.layout = gate.layout = layout = Layout(
-        group_id=str(group.group_id),
-        hold_id=hold.task_id,
-        gate_id=gate.task_id,
-        member_ids=tuple(members),
-        working_ids=tuple(member.task_id for member in guarded if type(member) is not MySqlLockHoldOperator),
-        outside_ids=tuple(outside),
-        source_ids=tuple(sorted(sources)),
-        depth=depth,
-        options=options,
-        max_idle=max_idle,
-    )
-    wiring.connect(group, members, outside, hold, gate)
-    guard = JoinGroup(layout)
-    for member in guarded:
-        airflow.start_on_worker(member)
-        guard_task(member, guard, must_stay=False)
+        wiring.connect(group, members, outside, hold, gate)
+        return hold

@@ -1,4 +1,7 @@
-"""The plugin that serves the Locks page and notes skips. Every task process imports this, so both load late."""
+"""The plugin that serves the Locks page, notes skips and schedules groups.
+
+Every task process imports this, so each of those loads late.
+"""
 
 import logging
 from typing import Any
@@ -41,11 +44,22 @@ class _RunListener:
     on_dag_run_failed = on_dag_run_success
 
 
+class _JobListener:
+    @hookimpl
+    def on_starting(self, component: Any) -> None:
+        # Airflow calls this for a task too, and for a job before it knows whether that is a scheduler's.
+        if type(component).__name__ == "Job":
+            from airflow_provider_mysqllock._airflow.scheduler import steer_runs
+            from airflow_provider_mysqllock._groups.scheduling import steer
+
+            steer_runs(steer)
+
+
 class MySqlLockPlugin(AirflowPlugin):
     name = "mysqllock"
 
     def __init__(self) -> None:
-        self.listeners = [_RunListener()]
+        self.listeners = [_RunListener(), _JobListener()]
         self.fastapi_apps = [{"name": "MySQL locks", "app": _app, "url_prefix": f"/{APP_PREFIX}"}]
         self.external_views = [
             {

@@ -71,6 +71,7 @@ class AirflowStack:
     :param env: more environment variables.
     :param users: name to role (viewer, user, op), besides `admin`. Their passwords are in `passwords`.
     :param python: the interpreter whose Airflow runs.
+    :param local_settings: more source for `airflow_local_settings.py`, such as cluster policies.
     """
 
     def __init__(
@@ -86,11 +87,13 @@ class AirflowStack:
         env: Mapping[str, str] = {},
         users: Mapping[str, str] = {},
         python: str | Path = sys.executable,
+        local_settings: str = "",
     ) -> None:
         self.server = server
         self.database = f"airflow_{secrets.token_hex(4)}"
         self._folders = list(folders)
         self._python = Path(python)
+        self._local_settings = _LOCAL_SETTINGS + local_settings
         self._roles = {"admin": "admin", **users}
         self.passwords = {user: secrets.token_hex(8) for user in self._roles}
         self._config = {**_CONFIG, "core.parallelism": parallelism, **config}
@@ -102,6 +105,7 @@ class AirflowStack:
             **({"triggerer": ["triggerer", "--skip-serve-logs"]} if triggerer else {}),
         }
         self._processes: dict[str, subprocess.Popen[bytes]] = {}
+        self._stopped: list[subprocess.Popen[bytes]] = []
         self._loaded: dict[str, bytes] = {}
 
     def __enter__(self) -> Self:
@@ -110,7 +114,7 @@ class AirflowStack:
             self.scratch = self.home / "scratch"
             self.scratch.mkdir()
             (self.home / "config").mkdir()
-            (self.home / "config" / "airflow_local_settings.py").write_text(_LOCAL_SETTINGS)
+            (self.home / "config" / "airflow_local_settings.py").write_text(self._local_settings)
             (self.home / "simple_auth_manager_passwords.json.generated").write_text(json.dumps(self.passwords))
             self.env = self._environment(self._create_database())
             self._cleanup.callback(self._kill_everything)
@@ -164,13 +168,26 @@ class AirflowStack:
     def create_pool(self, name: str, slots: int) -> None:
         checked(self.api.post("/api/v2/pools", json={"name": name, "slots": slots}))
 
-    def restart_triggerer(self) -> None:
-        """Stop the triggerer as a deployment would, and return when a new one runs."""
-        self._processes["triggerer"].terminate()
-        self._processes["triggerer"].wait(timeout=60)
+    def resize_pool(self, name: str, slots: int) -> None:
+        checked(self.api.patch(f"/api/v2/pools/{name}", json={"pool": name, "slots": slots, "include_deferred": False}))
+
+    def stop(self, part: str, *, wait: bool = True) -> None:
+        """Stop "triggerer" or "scheduler-1" as a deployment would. A scheduler exits only when its tasks have ended."""
+        process = self._processes.pop(part)
+        self._stopped.append(process)
+        process.terminate()
+        if wait:
+            process.wait(timeout=60)
+
+    def start(self, part: str) -> None:
+        """Start a part that was stopped, with `env` as it is now, and return when it runs."""
         [(last_job,)] = self.server.sql(f"SELECT MAX(id) FROM {self.database}.job")
-        self._start("triggerer")
+        self._start(part)
         self._wait_for_jobs(1, after=last_job)
+
+    def restart_triggerer(self) -> None:
+        self.stop("triggerer")
+        self.start("triggerer")
 
     def login(self, user: str) -> httpx.Client:
         """A client for the API server, logged in as `user`."""
@@ -290,6 +307,6 @@ class AirflowStack:
             return not found
 
         until(none_left, what="Airflow's processes to exit")
-        for process in self._processes.values():
+        for process in (*self._processes.values(), *self._stopped):
             process.kill()
             process.wait()

@@ -123,6 +123,9 @@ class Run:
         }
         checked(self.stack.api.post(f"/api/v2/dags/{self.dag_id}/clearTaskInstances", json=body))
 
+    def clear_run(self, *, only_failed: bool = False) -> None:
+        self._call("POST", "/clear", json={"dry_run": False, "only_failed": only_failed})
+
     @staticmethod
     def _task_path(task_id: str, map_index: int) -> str:
         return f"/taskInstances/{task_id}" + (f"/{map_index}" if map_index >= 0 else "")

@@ -53,6 +53,15 @@ def test_validating_again_or_a_copy_gives_the_same_graph():
     assert edges(dag) == edges(dag) == edges(duplicate)
 
 
+def test_validating_again_guards_a_task_that_has_joined_since():
+    with DAG("d") as dag, group() as g:
+        step("a")
+    dag.validate()
+    late = step("late", dag=dag, task_group=g)
+    dag.validate()
+    assert len(late._guards) == len(dag.get_task("g.a")._guards) == 1
+
+
 def test_task_can_join_by_argument_and_groups_without_a_prefix_do_not_collide():
     dag = DAG("d")
     for name in "gh":

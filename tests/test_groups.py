@@ -6,119 +6,43 @@ import signal
 import subprocess
 import sys
 import time
-import uuid
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from unittest.mock import ANY
 
 import psutil
 import pytest
+from group_scenes import (
+    GATE,
+    HOLD,
+    PATIENCE,
+    SCENARIOS,
+    Case,
+    holder_between_heartbeats,
+    moment,
+    playing,
+    side_by_side,
+    wait_task,
+)
 
+from airflow_provider_mysqllock._core.lock.line import CROWDED
 from airflow_provider_mysqllock._core.lock.names import MEMBER_MARKERS, parse_name
 from airflow_provider_mysqllock._groups.gate import HoldTrigger
-from devstack.runs import checked
+from devstack.runs import Run
 from devstack.wait import until
-
-HOLD, GATE = "g.lock_hold", "g.lock_gate"
-PATIENCE = 280
-SCENARIOS = {}
-
-
-class Case:
-    """One lock name, the runs that use it, and the diary that their steps keep."""
-
-    def __init__(self, airflow, server, conn_id="mysql"):
-        self.airflow, self.server = airflow, server
-        self.lock = f"group.{uuid.uuid4().hex[:12]}"
-        self.conf = {"lock": self.lock, "conn": conn_id}
-        self.runs = []
-
-    def start(self, dag_id, **conf):
-        self.runs.append(self.airflow.trigger(dag_id, {**self.conf, **conf}))
-        return self.runs[-1]
-
-    def diary(self, run=None, **fields):
-        path = self.airflow.scratch / self.lock
-        lines = map(json.loads, path.read_text().split("\n")[:-1]) if path.exists() else ()
-        wanted = {**fields, "run": run.run_id} if run else fields
-        return [line for line in lines if wanted.items() <= line.items()]
-
-    def reach(self, run, step, event="start", times=1):
-        what = f"{event} of {step}"
-        return run.until(lambda: self.diary(run, step=step, event=event)[times - 1 :], PATIENCE, what)[0]
-
-    def go(self, *steps):
-        for step in steps:
-            (self.airflow.scratch / f"{self.lock}.{step}").touch()
-
-    def holder(self):
-        return self.server.sql("SELECT IS_USED_LOCK(%s)", [self.lock])[0][0]
-
-    def one_hold(self, run):
-        """The session that had the lock at every line which the run wrote."""
-        [holder] = {line["holder"] for line in self.diary(run)}
-        assert holder is not None
-        return holder
-
-    @contextmanager
-    def foreign_holder(self, timeout=0):
-        with self.server.connect() as connection, connection.cursor() as cursor:
-            cursor.execute("SELECT GET_LOCK(%s, %s)", [self.lock, timeout])
-            assert cursor.fetchone() == (1,)
-            yield
-
-    def clear(self, run, *task_ids):
-        body = {"dag_run_id": run.run_id, "task_ids": task_ids, "only_failed": False, "dry_run": False}
-        checked(self.airflow.api.post(f"/api/v2/dags/{run.dag_id}/clearTaskInstances", json=body))
-
-    def ends(self, run, state, **members):
-        assert run.wait(PATIENCE) == state, run.describe()
-        states = run.states()
-        assert {name: states.get(f"g.{name}", states.get(name)) for name in members} == members, run.describe()
-
-
-def wait_task(run, task_id, *states):
-    return run.wait_task(task_id, *states, timeout=PATIENCE)
-
-
-def moment(run, task_id, field):
-    return datetime.fromisoformat(run.task(task_id)[field]).timestamp()
-
-
-def side_by_side(scenario):
-    """Make a test of a function that takes a `Case`. The selected ones run several at a time."""
-    SCENARIOS[scenario.__name__] = scenario
-
-    @pytest.mark.timeout(900)
-    def test(outcomes):
-        outcomes[scenario.__name__].result()
-
-    return test
 
 
 @pytest.fixture(scope="module")
 def stack(airflow):
-    airflow.load("group_cases.py", "warehouse_load.py")
+    airflow.load("group_cases.py", "group_kinds.py", "warehouse_load.py")
     return airflow
 
 
 @pytest.fixture(scope="module")
 def outcomes(request, stack, mysql):
-    def play(scenario):
-        case = Case(stack, mysql)
-        try:
-            scenario(case)
-        finally:
-            for run in case.runs:  # Or a failed case would keep slots from the others.
-                if run.state in ("queued", "running"):
-                    run.mark_run("failed")
-
-    selected = [item.name for item in request.session.items if item.module is request.module]
-    # A case keeps up to four of the sixteen slots.
-    with ThreadPoolExecutor(4) as pool:
-        yield {name: pool.submit(play, SCENARIOS[name]) for name in selected if name in SCENARIOS}
-        pool.shutdown(cancel_futures=True)
+    with playing(request, stack, mysql) as futures:
+        yield futures
 
 
 @side_by_side
@@ -138,11 +62,17 @@ def test_two_groups_and_a_single_task_never_interleave(case):
     assert case.holder() is None
 
 
+def group_states(run):
+    """Airflow shows a group as skipped only if none of its tasks has succeeded."""
+    return {state for task_id, state in run.states().items() if task_id.startswith("g.")}
+
+
 @side_by_side
 def test_busy_lock_skips_the_group_and_later_tasks_follow_their_rules(case):
     with case.foreign_holder():
         run = case.start("group_skips")
-        case.ends(run, "success", lock_hold="skipped", a="skipped", b="skipped", after="skipped", regardless="success")
+        case.ends(run, "success", a="skipped", b="skipped", after="skipped", regardless="success")
+    assert group_states(run) == {"skipped"}
     assert case.diary() == []
     assert f"'{case.lock}' is held by" in run.log(HOLD)
 
@@ -196,9 +126,7 @@ def test_deferrable_group_waits_without_a_slot(case):
     with case.foreign_holder():
         run = case.start("group_defers")
         run.until(lambda: {state for state in run.states().values() if state} == {"deferred"}, PATIENCE)
-        assert run.states()[HOLD] == run.states()[GATE] == "deferred"
-        resumes = f"SELECT next_method FROM {case.airflow.database}.task_instance WHERE run_id = %s AND task_id = %s"
-        assert case.server.sql(resumes, [run.run_id, GATE])[0] == ("look",)
+        assert run.states()[HOLD] == "deferred"
     case.ends(run, "success", a="success", b="success")
     case.one_hold(run)
 
@@ -214,8 +142,13 @@ def test_a_group_leaves_these_xcoms_for_the_workers_of_any_release(case):
     case.ends(run, "success")
     asked = {"names": [case.lock], "conn_id": "mysql"}
     assert run.xcom(HOLD, "mysqllock_asked") == run.xcom(GATE, "mysqllock_asked") == asked
-    assert run.xcom(HOLD, "mysqllock_held") == {**asked, "token": ANY}
-    assert run.xcom(GATE, "mysqllock_opened") == {"run": ANY, "clears": 0}
+    assert run.xcom(HOLD, "mysqllock_held") == {
+        **asked,
+        "token": ANY,
+        "fencing_token": ANY,
+        "max_holders": 1,
+        "seats": {parse_name(case.lock).key: None},
+    }
 
 
 @side_by_side
@@ -304,7 +237,9 @@ def test_busy_lock_does_not_hide_an_outside_failure(case):
 @side_by_side
 def test_group_with_nothing_to_run_does_not_ask_for_the_lock(case):
     with case.foreign_holder():
-        case.ends(case.start("group_after", skip=["outside"]), "success", a="skipped", b="skipped")
+        run = case.start("group_after", skip=["outside"])
+        case.ends(run, "success")
+    assert group_states(run) == {"skipped"}
 
 
 @pytest.mark.slow
@@ -313,6 +248,15 @@ def test_branch_before_the_group_picks_members_as_usual(case):
     run = case.start("group_branch", pick="prepare")
     case.ends(run, "success", a="skipped", b="success", lock_hold="success")
     assert case.reach(run, "b")["holder"] is not None
+
+
+@pytest.mark.slow
+@side_by_side
+def test_skipped_group_after_a_setup_shows_as_skipped(case):
+    with case.foreign_holder():
+        run = case.start("group_after_setup")
+        case.ends(run, "success", lock_after_1="skipped")
+    assert group_states(run) == {"skipped"}
 
 
 @pytest.mark.slow
@@ -412,7 +356,7 @@ def holder_dies(case, kill):
     case.ends(run, "failed", lock_hold="failed", a="failed", later="failed", defer="failed")
     assert case.diary(step="later") == case.diary(step="defer", event="end") == []
     assert "does not hold its lock" in run.log("g.later")
-    assert "Clear the whole group" in run.log(HOLD)
+    assert "Clear the tasks that are to run again" in run.log(HOLD)
 
 
 @side_by_side
@@ -424,6 +368,18 @@ def test_killed_session_stops_members_before_the_next_holder(case):
 @side_by_side
 def test_killed_worker_stops_members_before_the_next_holder(case):
     holder_dies(case, lambda run: os.kill(run.task(HOLD)["pid"], signal.SIGKILL))
+
+
+@pytest.mark.slow
+@side_by_side
+def test_killed_supervisor_frees_the_lock_within_a_lease(case):
+    run = case.start("group_skips", block=["a"])
+    case.reach(run, "a")
+    psutil.Process(run.task(HOLD)["pid"]).parent().kill()
+    with case.foreign_holder(timeout=60):
+        freed_at = time.time()
+    assert case.reach(run, "a", "interrupted")["at"] < case.reach(run, "a", "end")["at"] < freed_at
+    assert wait_task(run, "g.b") == "upstream_failed"
 
 
 def stops_then_frees(case, run):
@@ -465,17 +421,6 @@ def test_dagrun_timeout_stops_members_then_frees_the_lock(case):
     age = f"UPDATE {case.airflow.database}.dag_run SET start_date = start_date - INTERVAL 1 HOUR WHERE run_id = %s"
     case.server.sql(age, [run.run_id])
     stops_then_frees(case, run)
-
-
-@contextmanager
-def holder_between_heartbeats(run):
-    """The hold task keeps its lock, and hears nothing of being marked or cleared."""
-    supervisor = psutil.Process(run.task(HOLD)["pid"]).parent()
-    supervisor.suspend()
-    try:
-        yield
-    finally:
-        supervisor.resume()
 
 
 def teardown_runs_by_itself(case, run, holder):
@@ -526,7 +471,7 @@ def test_teardown_runs_when_marking_the_run_skips_a_dead_holders_retry(case):
     holder = case.reach(run, "a")["holder"]
     os.kill(run.task(HOLD)["pid"], signal.SIGKILL)
     wait_task(run, HOLD, "up_for_retry")
-    wait_task(run, "g.drop", "up_for_reschedule")
+    wait_task(run, "g.a", "failed")
     run.mark_run("failed")
     teardown_runs_by_itself(case, run, holder)
     assert run.states()[HOLD] == "skipped"
@@ -539,120 +484,11 @@ def test_teardown_of_an_inner_group_runs_after_the_outer_holder_died(case):
     holder = case.reach(run, "a")["holder"]
     [(outer,)] = case.server.sql("SELECT IS_USED_LOCK(%s)", [f"{case.lock}.outer"])
     case.server.sql(f"KILL {outer}")
-    teardown_runs_by_itself(case, run, holder)
-
-
-@pytest.mark.slow
-@side_by_side
-def test_member_of_a_group_cleared_at_work_waits_for_the_new_hold(case):
-    run = case.start("group_any_rule", block=["a"])
-    holder = case.reach(run, "a")["holder"]
-    wait_task(run, "g.eager", "success")
-    with holder_between_heartbeats(run):
-        case.clear(run, *run.states())
-        run.until(lambda: case.diary(step="eager")[2:] or "Waiting for" in run.log("g.eager", 2), PATIENCE)
-        assert case.diary(step="eager")[2:] == []
-        case.reach(run, "a", "interrupted")
-    case.go("a")
-    case.ends(run, "success", a="success", eager="success")
-    assert case.reach(run, "a", times=2)["holder"] == case.reach(run, "eager", times=2)["holder"] != holder
-
-
-@pytest.mark.slow
-@side_by_side
-def test_cleared_member_waits_for_the_lock_and_runs_under_it(case):
-    run = case.start("group_skips")
-    case.ends(run, "success")
-    with case.foreign_holder():
-        run.clear("g.b")
-        run.until(lambda: "; waiting" in run.log("g.b", 2), PATIENCE)
-        released_at = time.time()
-    again = case.reach(run, "b", times=2)
-    assert again["at"] > released_at
-    assert again["holder"] is not None
-    case.ends(run, "success", b="success")
-
-
-@pytest.mark.slow
-@side_by_side
-def test_member_cleared_after_a_skipped_group_never_skips(case):
-    with case.foreign_holder():
-        run = case.start("group_skips")
-        case.ends(run, "success", a="skipped")
-        run.clear("g.a")
-        run.until(lambda: "; waiting" in run.log("g.a", 1), PATIENCE)
-    case.ends(run, "success", a="success")
-    case.one_hold(run)
-
-
-@pytest.mark.slow
-@side_by_side
-def test_member_cleared_after_the_holder_died_runs_under_the_lock(case):
-    run = case.start("group_skips", block=["a"])
-    case.server.sql(f"KILL {case.reach(run, 'a')['holder']}")
-    case.ends(run, "failed", a="failed")
-    case.go("a")
-    run.clear("g.a")
-    assert case.reach(run, "a", times=2)["holder"] is not None
-    case.ends(run, "failed", lock_hold="failed", a="success")
-
-
-@pytest.mark.slow
-@side_by_side
-def test_members_cleared_without_the_hold_task_are_refused_until_it_is_cleared_too(case):
-    run = case.start("group_skips", fail=["a"])
-    case.ends(run, "failed", lock_hold="success", a="failed")
-    (case.airflow.scratch / case.lock).unlink()
-    run.clear("g.a", downstream=True)
-    case.ends(run, "failed", a="failed", b="upstream_failed")
-    assert "Clear them again and then 'g.lock_hold'" in run.log("g.a")
-    assert case.diary() == []
-    run.clear("g.a", downstream=True)
-    wait_task(run, "g.a", "up_for_reschedule")
-    run.clear(HOLD)
-    case.ends(run, "success", a="success", b="success")
-    case.one_hold(run)
-
-
-@pytest.mark.slow
-@side_by_side
-def test_cleared_holder_whose_worker_dies_does_not_go_on_in_a_retry(case):
-    case.go("a")
-    run = case.start("group_retries", block=["a"])
-    case.ends(run, "success")
-    (case.airflow.scratch / f"{case.lock}.a").unlink()
-    case.clear(run, HOLD, "g.a", "g.b")
-    case.reach(run, "a", times=2)
-    os.kill(run.task(HOLD)["pid"], signal.SIGKILL)
-    case.reach(run, "a", "interrupted")
-    case.go("a")
-    case.ends(run, "failed", lock_hold="failed")
-    assert len(case.diary(step="b", event="start")) == 1
-
-
-@pytest.mark.slow
-@side_by_side
-def test_cleared_member_that_defers_keeps_the_lock_throughout(case):
-    run = case.start("group_deferring")
-    wait_task(run, "g.defer", "deferred")
-    case.go("defer")
-    case.ends(run, "success")
-    run.clear("g.defer")
-    assert case.reach(run, "defer", "start", 2)["holder"] == case.reach(run, "defer", "end", 2)["holder"] is not None
-    case.ends(run, "success", defer="success")
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("helpers", [[HOLD], [HOLD, GATE]], ids=["hold", "hold_and_gate"])
-def test_members_cleared_with_the_hold_task_share_one_hold(stack, mysql, helpers):
-    case = Case(stack, mysql)
-    run = case.start("group_skips")
-    case.ends(run, "success")
-    (stack.scratch / case.lock).unlink()
-    case.clear(run, *helpers, "g.a", "g.b")
-    case.reach(run, "b", "end")
-    case.ends(run, "success", a="success", b="success")
-    case.one_hold(run)
+    case.ends(run, "failed", drop="success")
+    assert f"Holding lock '{case.lock}.outer'" in run.log("drop")
+    assert "takes it by itself" in run.log("drop")
+    assert case.reach(run, "a", "end")["at"] < case.reach(run, "drop")["at"]
+    assert case.one_hold(run) == holder
 
 
 @pytest.mark.slow
@@ -671,8 +507,7 @@ def test_group_whose_member_gets_no_slot_fails_and_frees_the_lock(case):
     assert wait_task(run, HOLD) == "failed"
     assert "has run for 5 s (max_idle). They may be waiting for a slot" in run.log(HOLD)
     assert case.holder() is None
-    pool = {"pool": "group_no_slot", "slots": 1, "include_deferred": False}
-    checked(case.airflow.api.patch("/api/v2/pools/group_no_slot", json=pool))
+    case.airflow.resize_pool("group_no_slot", 1)
     case.ends(run, "failed")
     assert case.diary() == []
 
@@ -690,6 +525,137 @@ def test_paused_dag_frees_the_lock_even_with_a_retry_due(case):
     case.airflow.pause("group_paused", False)
     case.ends(run, "failed", a="failed", b="upstream_failed")
     assert len(case.diary(event="start")) == 1
+
+
+@pytest.mark.slow
+@side_by_side
+def test_group_that_cannot_begin_gives_back_its_lock_and_slot_and_runs_later(case):
+    case.airflow.create_pool("group_closed", 0)
+    run = case.start("group_no_slot_at_first")
+    wait_task(run, HOLD, "up_for_reschedule")
+    with case.foreign_holder():
+        assert "its tasks get no worker slot" in run.log(HOLD)
+        case.airflow.resize_pool("group_closed", 1)
+        run.until(lambda: "Waiting for 'g.lock_hold'" in run.log("g.a"), PATIENCE)
+        assert case.diary() == []
+    case.ends(run, "success", a="success")
+    case.one_hold(run)
+
+
+@pytest.mark.slow
+@side_by_side
+def test_group_that_has_begun_keeps_its_lock_and_asks_waiters_for_their_slots(case):
+    case.airflow.create_pool("group_closed_later", 0)
+    run = case.start("group_no_slot_later")
+    wait_task(run, "g.b", "scheduled")
+    waiter = case.start("group_waits")
+    assert wait_task(waiter, HOLD, "up_for_reschedule")
+    assert case.server.sql("SELECT IS_USED_LOCK(%s)", [CROWDED])[0][0]
+    assert "its tasks get no worker slot" in run.log(HOLD)
+    waiter.mark_run("failed")
+    case.airflow.resize_pool("group_closed_later", 1)
+    case.ends(run, "success", b="success")
+    case.one_hold(run)
+
+
+@side_by_side
+def test_hold_task_of_an_inner_group_takes_no_marker(case):
+    run = case.start("group_nested", block=["a"])
+    case.reach(run, "a")
+    markers = [parse_name(case.lock).companion(str(number)) for number in range(MEMBER_MARKERS)]
+    assert sum(not case.server.sql("SELECT IS_FREE_LOCK(%s)", [marker])[0][0] for marker in markers) == 1
+    case.go("a")
+    case.ends(run, "success")
+
+
+def start_plain(case, dag_id):
+    case.lock = case.conf["lock"] = dag_id
+    return partial(case.start, dag_id)
+
+
+@side_by_side
+def test_plain_run_skips_a_busy_group_by_default(case):
+    start = start_plain(case, "group_plain")
+    with case.foreign_holder():
+        case.ends(start(), "success", lock_hold="skipped", a="skipped")
+
+
+def waits_since(case, dag_id, reason, hold=HOLD):
+    start = start_plain(case, dag_id)
+    with case.foreign_holder():
+        run = start()
+        run.until(lambda: f"waiting, since {reason}" in run.log(hold), PATIENCE)
+    case.ends(run, "success")
+    assert set(run.states().values()) == {"success"}
+
+
+@pytest.mark.slow
+@side_by_side
+def test_group_waits_if_a_member_depends_on_the_past(case):
+    waits_since(case, "group_own_past", "a member depends on its past runs")
+
+
+@pytest.mark.slow
+@side_by_side
+def test_group_waits_inside_another(case):
+    waits_since(case, "group_own_inner", "this group is inside another locked group", "outer.g.lock_hold")
+
+
+@pytest.mark.slow
+@side_by_side
+def test_group_waits_after_a_locked_task_that_has_no_edge_to_its_hold_task(case):
+    waits_since(case, "group_own_second", "this run has already worked under a lock")
+
+
+@pytest.mark.slow
+@side_by_side
+def test_child_run_that_needs_its_parents_lock_fails_and_names_the_parent(case):
+    run = case.start("group_parent")
+    case.ends(run, "failed", trigger="failed", lock_hold="success")
+    child = Run(case.airflow, "group_child", run.xcom("g.trigger", "trigger_run_id"))
+    assert f"held by group 'g' of DAG 'group_parent', run '{run.run_id}'" in child.log("a")
+    assert case.diary() == []
+
+
+@side_by_side
+def test_members_see_their_holds_fencing_token(case):
+    tokens = []
+    for _ in range(2):
+        run = case.start("group_fenced")
+        case.ends(run, "success")
+        tokens.append(run.xcom(HOLD, "mysqllock_held")["fencing_token"])
+        assert run.xcom("g.a") == run.xcom("g.b") == tokens[-1]
+    assert 0 < tokens[0] < tokens[1]
+
+
+@pytest.mark.slow
+@side_by_side
+def test_reader_groups_overlap_each_other_and_never_the_writer(case):
+    readers = [case.start("group_reader", block=["a"]) for _ in range(2)]
+    for reader in readers:
+        case.reach(reader, "a")
+    writer = case.start("group_writer")
+    writer.until(lambda: "; waiting" in writer.log(HOLD), PATIENCE)
+    case.go("a")
+    for run in (*readers, writer):
+        case.ends(run, "success", a="success")
+    assert max(case.reach(reader, "a", "end")["at"] for reader in readers) < case.reach(writer, "a")["at"]
+
+
+@pytest.mark.slow
+@side_by_side
+def test_members_of_a_shared_group_use_up_none_of_its_seats(case):
+    first = case.start("group_one_of_two", block=["a", "b"])
+    for name in "ab":
+        case.reach(first, name)
+    second = case.start("group_one_of_two", block=["a"])
+    case.reach(second, "a")
+    third = case.start("group_one_of_two")
+    third.until(lambda: "; waiting" in third.log(HOLD), PATIENCE)
+    assert case.diary(third) == []
+    case.go("a", "b")
+    for run in (first, second, third):
+        case.ends(run, "success", a="success", b="success")
 
 
 @side_by_side
@@ -745,4 +711,5 @@ def test_200_mapped_members_cost_the_api_server_no_more_than_two(stack, mysql):
 
     rates = [holder_requests_per_second(width) for width in (2, 200)]
     print("The holder's requests a second, with 2 and 200 members:", rates)
-    assert max(rates) < 3.5  # At most three a look, and a look a second.
+    assert rates[1] < 3.5
+    assert rates[0] < 15  # The holder of a group that is about to end looks ten times a second.

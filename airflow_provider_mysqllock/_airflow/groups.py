@@ -1,35 +1,63 @@
 """What task groups need of Airflow beyond its public interface."""
 
-from collections.abc import Callable, Collection, Sequence
-from functools import partial
+from collections.abc import Callable, Collection
 from pkgutil import resolve_name
 from typing import Any
 
 from airflow.sdk import DAG, Context, TaskGroup
+from airflow.sdk.definitions.mappedoperator import MappedOperator
+from airflow.sdk.definitions.taskgroup import MappedTaskGroup
 
-from airflow_provider_mysqllock._airflow import in_task_process
+from airflow_provider_mysqllock._airflow import current_context, in_task_process
 from airflow_provider_mysqllock._airflow.reporting import resumed_at
+from airflow_provider_mysqllock._airflow.version import AIRFLOW_VERSION
 
-TRIGGER_TIMED_OUT = "Trigger timeout"
-"""The error with which Airflow resumes a task whose trigger took too long."""
+
+class _Preceded:
+    """A DAG's method, with steps that run before it. The step that was added last runs first."""
+
+    def __init__(self, method: Callable[..., Any]) -> None:
+        self.method = method
+        self.steps: list[Callable[[], None]] = []
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        for step in reversed(self.steps):
+            step()
+        return self.method(*args, **kwargs)
+
+
+def _precede(dag: DAG, name: str, step: Callable[[], None]) -> None:
+    if not isinstance(method := getattr(dag, name), _Preceded):
+        setattr(dag, name, method := _Preceded(method))
+    method.steps.append(step)
 
 
 def before_validation(dag: DAG, step: Callable[[], None]) -> None:
-    """Run a step once the DAG is complete: Airflow validates a DAG before it stores, tests or runs any of it.
+    """Run a step once the DAG's file is read: Airflow validates a DAG before it stores, tests or runs any of it."""
+    _precede(dag, "validate", step)
 
-    The step that was added last runs first.
+
+def before_each_task(dag: DAG, step: Callable[[], None]) -> None:
+    """Run a step in a task's process, after the cluster policies and before the task. An error in it fails the task.
+
+    Airflow asks the DAG for its Jinja environment then. It does at other times too: see :func:`starting_task`.
     """
-    dag.validate = partial(_in_turn, step, dag.validate)  # type: ignore[method-assign]
+    _precede(dag, "get_template_env", step)
 
 
-def _in_turn(first: Callable[[], None], second: Callable[[], None]) -> None:
-    first()
-    second()
+def starting_task(dag: DAG) -> Any:
+    """The copy of a task of this DAG that Airflow is running, or ``None``."""
+    context = current_context()
+    return context["task"] if context and context["task"].dag is dag else None
 
 
 def repeats(group: TaskGroup) -> bool:
     """Whether one run has several instances of the group's tasks: it is mapped, or a loop."""
-    return hasattr(group, "iter_mapped_dependencies") or hasattr(group, "max_iterations")
+    if AIRFLOW_VERSION >= (3, 4):
+        from airflow.sdk.definitions._internal.loop import LoopTaskGroup
+
+        return isinstance(group, MappedTaskGroup | LoopTaskGroup)
+    return isinstance(group, MappedTaskGroup)
 
 
 def is_branching(task: Any) -> bool:
@@ -39,7 +67,11 @@ def is_branching(task: Any) -> bool:
 
 def skips_all_downstream(task: Any) -> bool:
     """Whether the task is a short circuit that heeds no trigger rule."""
-    return getattr(task, "ignore_downstream_trigger_rules", False) is True
+    if not is_branching(task):  # The import is slow, and most DAGs can do without it.
+        return False
+    from airflow.providers.standard.operators.python import ShortCircuitOperator
+
+    return isinstance(task, ShortCircuitOperator) and bool(task.ignore_downstream_trigger_rules)
 
 
 def decides_the_run(task: Any) -> bool:
@@ -53,8 +85,8 @@ def decides_the_run(task: Any) -> bool:
 
 def start_on_worker(task: Any) -> None:
     """A task that starts in the triggerer would begin its work before any guard had run."""
-    if (shared := getattr(task, "partial_kwargs", {})).get("start_from_trigger"):
-        shared["start_from_trigger"] = False
+    if isinstance(task, MappedOperator) and task.partial_kwargs.get("start_from_trigger"):
+        task.partial_kwargs["start_from_trigger"] = False
     if task.start_from_trigger:
         object.__setattr__(task, "start_from_trigger", False)
 
@@ -66,25 +98,6 @@ def defer_to_start_trigger(task: Any) -> None:
         rendered = {key: getattr(task, key) for key in task.template_fields if key in arguments}
         trigger = resolve_name(start.trigger_cls)(**arguments | rendered)
         task.defer(trigger=trigger, method_name=start.next_method, kwargs=start.next_kwargs, timeout=start.timeout)
-
-
-async def first_event(trigger: Any, context: Context) -> Any:
-    """Run a trigger as the triggerer would."""
-    trigger.task_instance = context["ti"]
-    try:
-        return await anext(trigger.run())
-    finally:
-        await trigger.cleanup()
-
-
-def times_cleared(context: Context) -> int:
-    return getattr(context["dag_run"], "clear_number", None) or 0
-
-
-def was_cleared(context: Context) -> bool:
-    """Whether this task was ever cleared after it had run. Clearing gives it a new allowance of tries."""
-    ti: Any = context["ti"]
-    return bool(ti.max_tries > (ti.task.retries or 0))
 
 
 def is_retry(context: Context) -> bool:
@@ -102,36 +115,8 @@ def is_resuming(context: Context) -> bool:
     return bool(resumed_at(context))
 
 
-def is_paused(dag_id: str) -> bool:
-    return bool(_api().get_dag(dag_id).is_paused)
-
-
-def task_states(dag_id: str, run_id: str, task_ids: Sequence[str]) -> dict[str, str | None]:
-    """By task id. A mapped task that has expanded has no entry under its own id."""
-    states = _api().get_task_states(dag_id, task_ids=list(task_ids), run_ids=[run_id])
-    return dict(states.get(run_id, {}))
-
-
-def count_tasks(dag_id: str, run_id: str, task_ids: Sequence[str], states: Collection[str | None]) -> int:
-    wanted = [state or "null" for state in states]
-    return int(_api().get_ti_count(dag_id, task_ids=list(task_ids), run_ids=[run_id], states=wanted))
-
-
-def count_tasks_in_database(dag_id: str, run_id: str, task_ids: Sequence[str], states: Collection[str | None]) -> int:
-    """For ``dag.test()``, whose API answers only the task that is running."""
+def states_in_database(dag_id: str, run_id: str, task_ids: Collection[str]) -> set[str | None]:
+    """The states of these tasks' instances. It is for ``dag.test()``, whose API answers only the running task."""
     from airflow.models.dagrun import DagRun
 
-    return sum(ti.state in states for ti in DagRun.fetch_task_instances(dag_id, run_id, list(task_ids)))
-
-
-def read_xcom(dag_id: str, run_id: str, task_id: str, key: str) -> Any:
-    """Works in the triggerer too, which has no task instance to pull with."""
-    from airflow.sdk.execution_time.xcom import XCom
-
-    return XCom.get_one(key=key, dag_id=dag_id, task_id=task_id, run_id=run_id, map_index=-1)
-
-
-def _api() -> Any:
-    from airflow.sdk.execution_time.task_runner import RuntimeTaskInstance
-
-    return RuntimeTaskInstance
+    return {ti.state for ti in DagRun.fetch_task_instances(dag_id, run_id, list(task_ids))}

@@ -17,14 +17,9 @@ _UNMOVED_BY_SUCCESS = ("all_success", "all_done", "none_failed", "none_skipped",
 _STOPPED_BY_FAILURE = ("all_success", "none_failed", "none_failed_min_one_success")
 
 _HELPER_ARGS: dict[str, Any] = {
-    # In the members' pool the holder would take a slot that they need.
-    "pool": "default_pool",
-    "pool_slots": 1,
     "trigger_rule": TriggerRule.ALL_SUCCESS,
-    "execution_timeout": None,
     "depends_on_past": False,
     "wait_for_downstream": False,
-    "max_active_tis_per_dag": None,
     "multiple_outputs": False,
     "inlets": None,
     "outlets": None,

@@ -1,71 +1,17 @@
-"""Groups of every shape. A run's conf names the lock, and lists the steps that `block`, `fail` or `skip`."""
+"""Groups of every shape. Release 0.1 can read this file too."""
 
-import json
-import os
-import time
 from contextlib import suppress
 from datetime import timedelta
-from pathlib import Path
 
 from airflow.providers.standard.operators.empty import EmptyOperator
 from airflow.providers.standard.sensors.python import PythonSensor
 from airflow.providers.standard.triggers.file import FileTrigger
-from airflow.sdk import DAG, BaseOperator, TaskGroup, get_current_context, task, task_group
-from airflow.sdk.exceptions import AirflowSkipException
+from airflow.sdk import DAG, BaseOperator, TaskGroup, task, task_group
 from airflow.triggers.base import StartTriggerArgs
+from group_steps import LOCK, RETRY, SCRATCH, conf, go_file, group, record, step, work
 
-from airflow_provider_mysqllock.groups import MySqlLockTaskGroup
 from airflow_provider_mysqllock.hooks import MySqlLockHook
 from airflow_provider_mysqllock.operators import locked
-
-LOCK = {"lock_name": "{{ dag_run.conf.lock }}", "mysql_conn_id": "{{ dag_run.conf.get('conn', 'mysql') }}", "lease": 60}
-SCRATCH = Path(os.environ["SCRATCH_DIR"])
-RETRY = {"retries": 1, "retry_delay": timedelta(seconds=1)}
-
-
-def conf():
-    return get_current_context()["dag_run"].conf
-
-
-def record(event):
-    """Add a line to the lock's diary, with the session that the server says has the lock."""
-    ti = get_current_context()["ti"]
-    with MySqlLockHook(conf().get("conn", "mysql")) as hook:
-        (holder,) = hook.get_first("SELECT IS_USED_LOCK(%s)", [conf()["lock"]])
-    line = {"run": ti.run_id, "step": ti.task_id.split(".")[-1], "event": event, "holder": holder, "at": time.time()}
-    with (SCRATCH / conf()["lock"]).open("a") as diary:
-        diary.write(json.dumps({**line, "pid": os.getpid()}) + "\n")
-
-
-def go_file(name):
-    return SCRATCH / f"{conf()['lock']}.{name}"
-
-
-def work(item=None):
-    ti = get_current_context()["ti"]
-    name = ti.task_id.split(".")[-1]
-    record("start")
-    try:
-        while name in conf().get("block", ()) and not go_file(name).exists():
-            time.sleep(0.05)
-    except BaseException:
-        record("interrupted")
-        time.sleep(2)  # Slow to stop, so that a lock which is freed too soon shows.
-        raise
-    finally:
-        record("end")
-    if name in conf().get("fail", ()) and ti.try_number == 1:
-        raise RuntimeError("as asked")
-    if name in conf().get("skip", ()):
-        raise AirflowSkipException("as asked")
-
-
-def step(name, **kwargs):
-    return task(work, task_id=name, **kwargs)()
-
-
-def group(group_id="g", **options):
-    return MySqlLockTaskGroup(group_id, **{**LOCK, **options})
 
 
 class Defer(BaseOperator):
@@ -101,7 +47,7 @@ def poke():
 
 
 for dag_id, options in {
-    "group_skips": {},
+    "group_skips": {"on_busy": "skip"},
     "group_waits": {"lock_timeout": None},
     "group_defers": {"lock_timeout": None, "deferrable": True},
     "group_fails": {"on_busy": "fail", "default_args": RETRY},
@@ -115,7 +61,7 @@ for dag_id, options in {
 with DAG("group_single"):
     locked(step("single"), **LOCK, lock_timeout=None)
 
-with DAG("group_any_rule"), group():
+with DAG("group_any_rule"), group(on_busy="skip"):
     step("a") >> [step("cleanup", trigger_rule="all_done"), EmptyOperator(task_id="join", trigger_rule="none_failed")]
     step("eager", trigger_rule="always")
 
@@ -169,8 +115,23 @@ with DAG("group_parallel"):
     g >> EmptyOperator(task_id="on_failure", trigger_rule="one_failed")
     g >> EmptyOperator(task_id="after")
 
+for dag_id in ("group_resumes", "group_resumes_1", "group_resumes_2"):
+    with DAG(dag_id):
+        with group() as g:
+            step("truncate") >> step("load") >> step("publish")
+        g >> EmptyOperator(task_id="announce")
+        step("beside")
+
+with DAG("group_nested"), group(), group("inner", lock_name="{{ dag_run.conf.lock }}.inner"):
+    step("a") >> step("b")
+
+with DAG("group_after_setup"):
+    with group(on_busy="skip") as g:
+        step("a")
+    EmptyOperator(task_id="create").as_setup() >> g
+
 with DAG("group_outside"):
-    with group():
+    with group(on_busy="skip"):
         b = step("b")
         step("a") >> b
     step("outside") >> b
