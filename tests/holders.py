@@ -2,9 +2,11 @@
 
 import ctypes
 import os
+import signal
 import subprocess
 import threading
 import time
+from contextlib import suppress
 
 from airflow_provider_mysqllock._core.lock.names import parse_name
 from devstack import processes
@@ -129,7 +131,8 @@ class Holder:
 
     def end(self):
         (self.folder / "finish").touch()
-        self.process.kill()
+        with suppress(ProcessLookupError):  # The idle workers of a pool would outlive it.
+            os.killpg(self.process.pid, signal.SIGKILL)
         self.process.join()
 
 
