@@ -52,6 +52,11 @@ def gvisor():
     resource.setrlimit = lambda limit, value: refuse(0, limit, value)
 
 
+def no_pidfd():
+    """A stand-in for Linux before 5.3."""
+    del os.pidfd_open
+
+
 def not_linux():
     """A stand-in for macOS."""
     tags.supported = lambda: False

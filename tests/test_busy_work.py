@@ -19,6 +19,10 @@ def calls_of_a_third_of_the_lease(work):
     calls_of(1, 6, work)
 
 
+def more_such_calls(work):
+    calls_of(1, 12, work)
+
+
 def two_calls_of_most_of_the_lease(work):
     work.tick()
     hold_the_gil(2.6)
@@ -31,7 +35,7 @@ def two_calls_of_most_of_the_lease(work):
     [
         (calls_of_a_third_of_the_lease, 3, True),
         (two_calls_of_most_of_the_lease, 4, True),
-        (calls_of_a_third_of_the_lease, 4, False),
+        (more_such_calls, 3, False),
     ],
 )
 def test_long_calls_one_after_another_do_nothing(hold, body, lease, force_stop):

@@ -30,7 +30,7 @@ UNDER_PYTHON = [*NAMESPACE, sys.executable, "-c", "import subprocess, sys; subpr
 class Program:
     """Runs platform_holder.py."""
 
-    def __init__(self, folder, server, name, platform, scene, prefix=(), lease=30):
+    def __init__(self, folder, server, name, platform, scene, prefix=(), lease=300):
         self.folder = folder
         script = Path(__file__).with_name("platform_holder.py")
         with (folder / "log").open("w") as log:
@@ -100,8 +100,9 @@ def test_an_orphan_stops_before_the_next_holder_starts(run, server, lock_name, p
     assert holder.last_tick() < started_at
 
 
-def test_where_no_process_can_be_tagged_the_work_does_not_start(run, server, lock_name):
-    holder = run("no_free_limit", "sleeps")
+@pytest.mark.parametrize(("platform", "prefix"), [("no_free_limit", []), ("no_pidfd", HIDEPID)])
+def test_where_no_process_could_be_found_the_work_does_not_start(run, server, lock_name, platform, prefix):
+    holder = run(platform, "sleeps", prefix)
 
     assert "could not be found and stopped here" in holder.heard("outcome")
     assert not (holder.folder / "ticks").exists()

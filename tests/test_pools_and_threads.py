@@ -133,6 +133,8 @@ def between_acquire_and_release(hook, name, body):
 def fails_while_its_child_runs(locked, same_hook, work):
     def body():
         work.shell()
+        with work.hook.lock(f"{work.name}.innermost"):  # It borrows the older process too.
+            pass
         until((work.folder / "fail").exists)
         raise KeyError
 

@@ -26,14 +26,25 @@ def are_hidden() -> bool:
     return bool(mounts) and b"hidepid=" in mounts[-1]
 
 
+def check_platform() -> None:
+    """Raise ``OSError`` if this process's children could not be found."""
+    if not os.path.exists("/proc/self") or os.readlink("/proc/self") != str(os.getpid()):
+        raise OSError("/proc is not mounted for this process's namespace")
+    if are_hidden():
+        try:
+            _is_live_process(os.getpid())
+        except (AttributeError, OSError):
+            raise OSError("/proc is mounted with hidepid, and this Python or kernel has no pidfd_open") from None
+
+
 def _find_hidden(tag: int, owner: int, *, everywhere: bool) -> set[int]:
-    """Try process ids one by one. Trying them all can take seconds, so most looks try those after the owner's."""
+    """Try process ids one by one. Trying them all can take seconds, so most looks try those just after the owner's."""
     try:
-        pid_max = int(_read("sys/kernel/pid_max"))
+        pid_max, newest = int(_read("sys/kernel/pid_max")), int(_read("loadavg").split()[-1])
     except OSError:
-        pid_max = _MOST_PIDS
+        pid_max, newest = _MOST_PIDS, owner + _NEARBY_PIDS
     found = set()
-    for step in range(1, pid_max if everywhere else min(pid_max, _NEARBY_PIDS)):
+    for step in range(1, pid_max if everywhere else 1 + min((newest - owner) % pid_max, _NEARBY_PIDS)):
         pid = (owner + step) % pid_max
         try:
             if pid and tags.is_on(pid, tag) and _is_live_process(pid):
@@ -79,11 +90,11 @@ def _with_descendants(pids: set[int], children: dict[int, list[int]]) -> set[int
 class Children:
     """The live processes that carry a tag, and their descendants (``sudo`` resets limits), but not their owner.
 
-    :param spared: a process that carries the tag only to pass it on.
+    :param spared: processes to leave out, although they carry the tag.
     :param this_thread: leave out those that other threads of the owner have started. Only the owner can tell.
     """
 
-    def __init__(self, tag: int, owner: int, *, spared: int | None = None, this_thread: bool = False) -> None:
+    def __init__(self, tag: int, owner: int, *, spared: tuple[int, ...] = (), this_thread: bool = False) -> None:
         self._tag, self._owner, self._spared, self._this_thread = tag, owner, spared, this_thread
 
     def find(self, *, everywhere: bool = False) -> set[int]:
@@ -99,7 +110,7 @@ class Children:
                 if state in b"ZX" or pid == self._owner:
                     continue
                 if tags.is_on(pid, self._tag):
-                    if pid == self._spared or _is_resource_tracker(pid):
+                    if pid in self._spared or _is_resource_tracker(pid):
                         continue
                     tagged.add(pid)
                 children.setdefault(int(parent), []).append(pid)

@@ -61,6 +61,7 @@ class Watch:
         self._unanswered, self._answer_by = -1, math.inf
         self._late_at = math.inf
         self._probing = False
+        self._children_killed = False
 
     def run(self) -> None:
         if (reason := self._watch()) is None:
@@ -83,10 +84,14 @@ class Watch:
         """Return why the holder must be killed, b"" if it died at work, or None if it left with no work running."""
         while True:
             kill_at, reason = self._verdict()
+            children_due = self._deadline and self._is_unguarded() and not self._children_killed
             # We act only after a wait in which nothing happened, so never on an order that has been replaced.
-            if ready := self._wait(min(kill_at, self._late_at)):
+            if ready := self._wait(0 if children_due else min(kill_at, self._late_at)):
                 if self._orders in ready and not self._read_orders():
                     return b"" if self._deadline else None
+            elif children_due:
+                children.send(self._children().find(), signal.SIGKILL)
+                self._children_killed = True
             elif time.monotonic() >= kill_at:
                 return reason
             else:
@@ -146,8 +151,6 @@ class Watch:
         self._late_at = time.monotonic() + self._overdue
         children.send({self._heartbeat_thread}, SIGNAL)
         self._probe(on=True)
-        if self._is_unguarded():
-            children.send(self._children().find(), signal.SIGKILL)
 
     def _probe(self, *, on: bool) -> None:
         """While the holder asks the server nothing, have the kernel do so. It closes the socket if no answer comes."""

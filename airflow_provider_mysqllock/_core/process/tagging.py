@@ -7,41 +7,51 @@ import threading
 from functools import cache
 
 from airflow_provider_mysqllock._core.process import tags
-from airflow_provider_mysqllock._core.process.children import Children
+from airflow_provider_mysqllock._core.process.children import Children, check_platform
 from airflow_provider_mysqllock.errors import LockError
 
 log = logging.getLogger(__name__)
 
 _tagger = tags.Tagger()
 _mutex = threading.Lock()
+_borrowed: dict[int, int] = {}
+"""For each borrowed process, the tag of the first lock that it is older than."""
+_check_platform_once = cache(check_platform)
 
 
 def begin(user: object) -> int:
     """Return the tag of whatever this process starts from now on, or 0 on a platform that has no tags."""
+    global _borrowed
     if not tags.supported():
         _warn_untagged()
         return 0
     with _mutex:
         try:
+            _check_platform_once()
             tag = _tagger.begin(user)
         except OSError as error:
             raise LockError(
                 "The lock was not taken, because the processes that its work starts could not be found and stopped "
-                f"here: {error}. Make one of those hard limits unlimited for the worker."
+                f"here: {error}."
             ) from None
         # Pools keep their workers from one use to the next. Those of concurrent.futures and joblib are listed too.
         if multiprocessing := sys.modules.get("multiprocessing.process"):
-            for child in multiprocessing.active_children():
-                _tagger.retag(child.pid, tags.with_borrowed(tag))
+            _borrowed = {child.pid: _borrowed.get(child.pid, tag) for child in multiprocessing.active_children()}
+            for child in _borrowed:
+                _tagger.retag(child, tags.with_borrowed(tag))
         # Processes that the forkserver starts for us inherit its tag, not ours.
         if pid := _forkserver():
             _tagger.retag(pid, tag)
         return tag
 
 
-def children(tag: int, *, this_thread: bool = False) -> Children:
-    """The processes that this one has started since it got the tag."""
-    return Children(tag, os.getpid(), spared=_forkserver(), this_thread=this_thread)
+def children(tag: int, *, borrowed: bool, this_thread: bool = False) -> Children:
+    """The processes that this one has started since it got the tag, and if asked, those that it borrowed."""
+    spared = [] if borrowed else [pid for pid, first_lock in _borrowed.items() if first_lock <= tag]
+    if pid := _forkserver():  # It does no work itself.
+        spared.append(pid)
+    tag = tags.with_borrowed(tag) if borrowed else tag
+    return Children(tag, os.getpid(), spared=tuple(spared), this_thread=this_thread)
 
 
 def _forkserver() -> int | None:

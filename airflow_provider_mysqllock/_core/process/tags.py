@@ -97,7 +97,7 @@ def _new_family() -> int:
                 return (family << _LIMIT_BITS | limit) << _COUNT_BITS
         except (OSError, ValueError):  # A sandbox does not allow this one.
             continue
-    raise OSError("none of the limits `ulimit -x`, `-m` and `-R` can be set freely")
+    raise OSError("one of `ulimit -x`, `-m` and `-R` must have no hard limit, and be settable")
 
 
 def supported() -> bool:

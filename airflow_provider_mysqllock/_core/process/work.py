@@ -9,7 +9,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from airflow_provider_mysqllock._core.process import children, greenlets, interrupts, tagging, tags, threads
+from airflow_provider_mysqllock._core.process import children, greenlets, interrupts, tagging, threads
 from airflow_provider_mysqllock._core.process.children import Children
 from airflow_provider_mysqllock._core.process.sentinel import Sentinel
 from airflow_provider_mysqllock.errors import LockError
@@ -178,7 +178,7 @@ class Work:
 
     def stop_children(self, tag: int) -> None:
         """Stop the processes that a block started, after an ordinary error in it."""
-        self._stop_children(tagging.children(tag, this_thread=not self._is_alone()), on_kill=False)
+        self._stop_children(tagging.children(tag, borrowed=False, this_thread=not self._is_alone()), on_kill=False)
 
     def outlast_strays(self) -> None:
         """Wait until the threads that the work left have stopped."""
@@ -212,7 +212,7 @@ class Work:
         )
 
     def _all_children(self) -> Children:
-        return tagging.children(tags.with_borrowed(self._tag))
+        return tagging.children(self._tag, borrowed=True)
 
     def _stop_children(self, group: Children, *, on_kill: bool) -> None:
         until = self._kill_at if self._stopping else time.monotonic() + self._grace
