@@ -1,15 +1,17 @@
 """How fast serial numbers are issued: against other recipes, and as the table grows.
 
-python -m benchmarks.serials [--durable] [--only rates|growth] [--seconds 0.8] [--rounds 5]
+python -m benchmarks.serials [--unflushed] [--only rates|growth] [--seconds 0.4] [--rounds 5]
 """
 
 import argparse
+import itertools
 import logging
 import multiprocessing
 import os
 import random
 import statistics
 import time
+import uuid
 from collections import defaultdict
 from contextlib import ExitStack, closing
 from datetime import date
@@ -28,13 +30,25 @@ WRITERS = 16
 DAY = date(2026, 4, 1)
 PREFIX = "BATCH-202604-"
 ROW = {"customer": "acme"}
+DRAFTS_A_SECOND = 20_000  # More than any server here can number.
+LABELS = {"mysql": "MySQL", "mariadb": "MariaDB"}
+SOURCES = {"Default": None, "Counter": "counters"}
 SIZES = {"small": 10_123, "large": scale(1_012_345, 23_456)}  # A round number would be found in fewer steps.
 
 
-def create_table(server, table):
+def create_table(server, table, *, once_per=False):
     server.sql(
-        f"CREATE TABLE {table} (id BIGINT AUTO_INCREMENT PRIMARY KEY, no VARCHAR(32) NOT NULL UNIQUE, "
-        "customer VARCHAR(32) NOT NULL)"
+        f"CREATE TABLE {table} (id BIGINT AUTO_INCREMENT PRIMARY KEY, no VARCHAR(32) UNIQUE, "
+        f"customer VARCHAR(32) NOT NULL{', ref VARCHAR(32), INDEX (ref)' if once_per else ''})"
+    )
+
+
+def fill(server, table, rows, number_sql):
+    side = " UNION ALL ".join(f"SELECT {d} d" for d in range(101))
+    server.sql(
+        f"INSERT INTO {table} (no, customer) SELECT {number_sql}, 'BATCH' "
+        f"FROM (SELECT 1 + a.d + 101 * b.d + 101 * 101 * c.d n FROM ({side}) a, ({side}) b, ({side}) c) numbers "
+        f"WHERE n <= {rows} ORDER BY n"
     )
 
 
@@ -43,16 +57,16 @@ def open_hook(server, port=None):
     return MySqlLockHook("benchmark")
 
 
-def serial_numbers(table, counter_table, padding):
-    pattern = f"BATCH-{{date:%Y%m}}-{{n:0{padding}d}}"
+def serial_numbers(table, counter_table, padding, start="BATCH"):
+    pattern = f"{start}-{{date:%Y%m}}-{{n:0{padding}d}}"
     return SerialNumbers(table=table, column="no", pattern=pattern, counter_table=counter_table)
 
 
-# A recipe takes (server, port, table) and returns a function that commits rows and says how many. All pad to
-# eight digits, since the plain recipe jams when its numbers widen.
+# A recipe takes (server, port, table, the writer's index) and returns a function that commits rows and says how
+# many. All pad to eight digits, since the plain recipe jams when its numbers widen.
 
 
-def for_update(server, port, table):
+def for_update(server, port, table, index):
     connection = server.connect(user="app", port=port, autocommit=False)
     cursor = connection.cursor()
 
@@ -75,7 +89,7 @@ def for_update(server, port, table):
     return write
 
 
-def django_sequences(server, port, table):
+def django_sequences(server, port, table, index):
     from django.db import connection, transaction
     from sequences import get_next_value
 
@@ -90,27 +104,45 @@ def django_sequences(server, port, table):
     return write
 
 
-def ours(counter_table, count=1):
-    def recipe(server, port, table):
-        hook, serials = open_hook(server, port), serial_numbers(table, counter_table, 8)
-        if count == 1:
-            return lambda: bool(serials.insert(hook, ROW, date=DAY))
-        return lambda: len(serials.insert_many(hook, [ROW] * count, date=DAY))
+def insert(counter_table, *, count=1, once_per=None):
+    def recipe(server, port, table, index):
+        hook, serials, steps = open_hook(server, port), serial_numbers(table, counter_table, 8), itertools.count()
+
+        def write():
+            row = ROW | {"ref": f"{index}.{next(steps)}"} if once_per else ROW
+            return len(serials.insert_many(hook, [row] * count, date=DAY, once_per=once_per))
+
+        return write
 
     return recipe
 
 
+def assign(counter_table, start="BATCH"):
+    def recipe(server, port, table, index):
+        hook, serials = open_hook(server, port), serial_numbers(table, counter_table, 8, start)
+        ids = itertools.count(index + 1, WRITERS)
+        return lambda: bool(serials.assign(hook, {"id": next(ids)}, date=DAY))
+
+    return recipe
+
+
+PLAIN = "`FOR UPDATE` with retries"
 RECIPES = {
-    "FOR UPDATE with retries": for_update,
+    PLAIN: for_update,
     "django-sequences": django_sequences,
-    "default `insert`": ours(None),
-    "counter `insert`": ours("counters"),
-    "counter `insert_many` of 100": ours("counters", 100),
+    "Default `insert`": insert(None),
+    "Default `insert`, `once_per`": insert(None, once_per=["ref"]),
+    "Default `assign`": assign(None),
+    "Default `assign`, a column in the pattern": assign(None, "{customer}"),
+    "Counter `insert`": insert("counters"),
+    "Counter `insert`, `once_per`": insert("counters", once_per=["ref"]),
+    "Counter `assign`": assign("counters"),
+    "Counter `insert_many` of 100": insert("counters", count=100),
 }
 
 
-def writer(server, port, tables, pipe):
-    writes = {name: recipe(server, port, tables[name]) for name, recipe in RECIPES.items()}
+def writer(server, port, tables, index, pipe):
+    writes = {name: recipe(server, port, tables[name], index) for name, recipe in RECIPES.items()}
     for write in writes.values():
         write()
     pipe.send(None)
@@ -126,16 +158,18 @@ def writer(server, port, tables, pipe):
 def rates(server, port, seconds, rounds):
     """Each recipe's median rows a second. The rounds are interleaved, so that other load weighs on all alike."""
     tables = {name: f"rate_{port}_{index}" for index, name in enumerate(RECIPES)}
-    for table in tables.values():
-        create_table(server, table)
+    for name, table in tables.items():
+        create_table(server, table, once_per="once_per" in name)
+        if "assign" in name:
+            fill(server, table, int(DRAFTS_A_SECOND * seconds * rounds), "NULL")
     with open_hook(server) as hook:
         hook.get_conn()  # Airflow imports much on first use: once here, not in every writer.
     context = multiprocessing.get_context("fork")
     measured, pipes = defaultdict(list), []
     with ExitStack() as stack:
-        for _ in range(WRITERS):
+        for index in range(WRITERS):
             pipe, theirs = context.Pipe()
-            process = context.Process(target=writer, args=(server, port, tables, theirs))
+            process = context.Process(target=writer, args=(server, port, tables, index, theirs))
             process.start()
             theirs.close()
             stack.callback(process.join)
@@ -149,76 +183,87 @@ def rates(server, port, seconds, rounds):
                 pipe.send((name, start, start + seconds))
             measured[name].append(sum(pipe.recv() for pipe in pipes) / seconds)
     for table in tables.values():
-        ((count, largest),) = server.sql(f"SELECT COUNT(*), MAX(no) FROM {table}")
+        ((count, largest),) = server.sql(f"SELECT COUNT(no), MAX(no) FROM {table}")
         assert largest == f"{PREFIX}{count:08d}", f"{table} has a gap"
     return {name: statistics.median(values) for name, values in measured.items()}
 
 
-def rate_rows(server, seconds, rounds):
+def rate_columns(server, seconds, rounds):
     server.sql("CREATE TABLE sequences_sequence (name VARCHAR(100) PRIMARY KEY, last BIGINT UNSIGNED NOT NULL)")
     with FaultyNetwork(server, delay=0.002) as network:
         for label, port in (("loopback", server.port), ("2 ms", network.port)):
-            measured = rates(server, port, seconds, rounds).values()
-            plain, django, _, counter, many = measured
-            ratios = (counter / plain, counter / django, many / counter)
-            yield [server.flavor, label, *(f"{rate:,.0f}" for rate in measured), *(f"{r:.1f}x" for r in ratios)]
+            measured = rates(server, port, seconds, rounds)
+            cells = [f"{rate:,.0f} ({rate / measured[PLAIN]:.1f}x)" for rate in measured.values()]
+            yield f"{LABELS[server.flavor]}, {label}", cells
 
 
-def fill(server, table, rows):
-    """One series, far past its padding of four digits: the hardest case for finding the largest."""
-    create_table(server, table)
-    side = " UNION ALL ".join(f"SELECT {d} d" for d in range(101))
-    server.sql(
-        f"INSERT INTO {table} (no, customer) SELECT CONCAT('{PREFIX}', LPAD(n, GREATEST(4, LENGTH(n)), 0)), 'acme' "
-        f"FROM (SELECT 1 + a.d + 101 * b.d + 101 * 101 * c.d n FROM ({side}) a, ({side}) b, ({side}) c) numbers "
-        f"WHERE n <= {rows} ORDER BY n"
-    )
+def timed_insert(serials, hook, once_per=None):
+    row = ROW | {"ref": uuid.uuid4().hex} if once_per else ROW
+    start = time.perf_counter()
+    serials.insert(hook, row, date=DAY, once_per=once_per)
+    return 1000 * (time.perf_counter() - start)
 
 
 def growth_rows(server):
+    """One series, far past its padding of four digits: the hardest case for finding the largest."""
     for table, rows in SIZES.items():
-        fill(server, table, rows)
-    for source, counter_table in (("default", None), ("counter", "counters")):
+        create_table(server, table)
+        fill(server, table, rows, f"CONCAT('{PREFIX}', LPAD(n, GREATEST(4, LENGTH(n)), 0))")
+    for source, counter_table in SOURCES.items():
         times = defaultdict(list)
-        for _ in range(scale(15, 2)):
-            for table in SIZES:
-                with closing(open_hook(server)) as hook:
-                    hook.get_conn()
-                    serials = serial_numbers(table, counter_table, 4)
-                    for call in ["first of a session"] + 5 * ["later"]:
-                        start = time.perf_counter()
-                        serials.insert(hook, ROW, date=DAY)
-                        times[call, table].append(1000 * (time.perf_counter() - start))
-        for call in ("first of a session", "later"):
-            yield [server.flavor, source, call, *(f"{statistics.median(times[call, t]):.2f}" for t in SIZES)]
+        for table in interleave(list(SIZES), scale(15, 2)):
+            with closing(open_hook(server)) as hook:
+                hook.get_conn()
+                for call in ["The first of a session"] + 5 * ["A later one"]:
+                    times[call, table].append(timed_insert(serial_numbers(table, counter_table, 4), hook))
+        for call in ("The first of a session", "A later one"):
+            yield [LABELS[server.flavor], source, call, *(f"{statistics.median(times[call, t]):.2f}" for t in SIZES)]
         if counter_table:
-            seeding = (f"{times['first of a session', table][0]:.2f}" for table in SIZES)
-            yield [server.flavor, source, "first ever, which reads the series", *seeding]
+            seeding = (f"{times['The first of a session', table][0]:.2f}" for table in SIZES)
+            yield [LABELS[server.flavor], source, "The first ever, which reads the series", *seeding]
+
+
+def first_number_rows(server):
+    """What the manual's examples do: a new hook, and one number with `once_per`. Connecting is counted."""
+    create_table(server, "first", once_per=True)
+    with FaultyNetwork(server, delay=0.002) as network:
+        ports, times = (server.port, network.port), defaultdict(list)
+        for source, port in interleave(list(itertools.product(SOURCES, ports)), scale(15, 2)):
+            with closing(open_hook(server, port)) as hook:
+                times[source, port].append(timed_insert(serial_numbers("first", SOURCES[source], 4), hook, ["ref"]))
+    for source in SOURCES:
+        yield [LABELS[server.flavor], source, *(f"{statistics.median(times[source, port]):.0f}" for port in ports)]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--durable", action="store_true", help="flush each commit to disk")
+    parser.add_argument("--unflushed", action="store_true", help="do not flush each commit to disk")
     parser.add_argument("--only", choices=["rates", "growth"])
-    parser.add_argument("--seconds", type=float, default=scale(0.8, 0.2), help="the length of a round")
+    parser.add_argument("--seconds", type=float, default=scale(0.4, 0.2), help="the length of a round")
     parser.add_argument("--rounds", type=int, default=scale(5, 1))
     args = parser.parse_args()
     logging.disable(logging.INFO)
     set_up_django("sequences")
-    rate_table, growth_table = [], []
+    columns, first_table, growth_table = {}, [], []
     for start_server in (servers.mysql, servers.mariadb):
-        with start_server(tls=False, durable=args.durable) as server:
+        with start_server(tls=False, durable=not args.unflushed) as server:
             if args.only != "growth":
-                rate_table += rate_rows(server, args.seconds, args.rounds)
+                columns.update(rate_columns(server, args.seconds, args.rounds))
             if args.only != "rates":
+                first_table += first_number_rows(server)
                 growth_table += growth_rows(server)
-    if rate_table:
+    if columns:
         print_table(
-            f"Rows a second from {WRITERS} processes in one series; commits {'' if args.durable else 'not '}flushed",
-            ["Server", "Round trip", *RECIPES, "Counter / FOR UPDATE", "Counter / django", "Many / one"],
-            rate_table,
+            f"Rows a second from {WRITERS} processes in one series; commits {'not ' * args.unflushed}flushed",
+            ["Recipe", *columns],
+            zip(RECIPES, *columns.values(), strict=True),
         )
     if growth_table:
+        print_table(
+            "Milliseconds for a task's first number, with `once_per` and connecting",
+            ["Server", "Source", "Loopback", "2 ms"],
+            first_table,
+        )
         print_table(
             "Milliseconds for one number, by the rows in its series",
             ["Server", "Source", "Number", *(f"{rows:,} rows" for rows in SIZES.values())],

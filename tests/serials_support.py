@@ -8,6 +8,7 @@ from airflow_provider_mysqllock.serials import SerialNumbers
 APRIL = date(2026, 4, 15)
 PATTERN = "B-{date:%Y%m}-{n:04d}"
 COLUMNS = "no VARCHAR(40) UNIQUE, ref VARCHAR(20), kind VARCHAR(20), code INT UNIQUE, note TEXT, INDEX (ref)"
+SCOPED = COLUMNS.replace("(40) UNIQUE", "(40)") + ", company INT, UNIQUE (company, no)"
 
 
 class Ledger:
@@ -34,3 +35,16 @@ class Ledger:
 
 def april(*numbers):
     return [f"B-202604-{n:04d}" for n in numbers]
+
+
+def someone_waits_for_a_named_lock(server):
+    return server.sql("SELECT 1 FROM information_schema.processlist WHERE state='User lock'")
+
+
+def someone_waits_for_a_row(server):
+    return server.sql("SHOW GLOBAL STATUS LIKE 'Innodb_row_lock_current_waits'")[0][1] != "0"
+
+
+def holds_a_serial_lock(hook):
+    """It releases the hook's locks to count them. One is the session's own."""
+    return hook.get_first("SELECT RELEASE_ALL_LOCKS()") != (1,)

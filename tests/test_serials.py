@@ -2,13 +2,15 @@
 
 import random
 import uuid
+from contextlib import suppress
 from datetime import date, datetime
 from decimal import Decimal
 
+import pandas as pd
 import pendulum
 import pymysql
 import pytest
-from serials_support import APRIL, Ledger, april
+from serials_support import APRIL, Ledger, april, holds_a_serial_lock
 
 from airflow_provider_mysqllock._core.mysql.connection import Connection
 from airflow_provider_mysqllock.errors import LockLostError
@@ -29,12 +31,6 @@ def ledger(server, source):
 @pytest.fixture
 def counted(server):
     return Ledger(server, "counter")
-
-
-@pytest.fixture
-def hook(conn_id):
-    with MySqlLockHook(conn_id) as hook:
-        yield hook
 
 
 def test_each_month_starts_again_in_any_order(ledger, hook):
@@ -183,6 +179,66 @@ def test_spellings_that_only_the_unique_key_takes_for_equal_do_not_jam(server, s
     assert [serials.insert(hook, {"kind": kind}) for kind in ("Maß", "Mass", "Maß")] == ["Maß-1", "Mass-2", "Maß-3"]
 
 
+@pytest.mark.parametrize("spellings", [("Zürich", "ZÜRICH", "Zurich"), ("Maß", "MASS", "maß")])
+def test_spellings_that_the_column_takes_for_equal_are_one_series(server, source, hook, spellings):
+    ledger = Ledger(server, source, options="COLLATE utf8mb4_unicode_ci")
+    serials, rows = ledger.serials("{kind}-{n}"), [{"kind": kind} for kind in spellings]
+    assert serials.insert_many(hook, rows) == [f"{kind}-{n}" for n, kind in enumerate(spellings, 1)]
+    for n, row in enumerate(rows * 2, 4):
+        server.sql(f"DELETE FROM {ledger.table} ORDER BY id LIMIT {9 if ledger.counters else 1}")
+        assert serials.insert(hook, row) == f"{row['kind']}-{n}"
+
+
+@pytest.mark.parametrize("pattern", ["B-{n:04d}", "B-{n}", "{n:02d}/X"])
+def test_a_session_goes_on_after_the_numbers_of_other_writers(ledger, hook, pattern):
+    serials, last = ledger.serials(pattern), 0
+    for others in (0, 0, 5, 3, 1200, 1, 2500):
+        ledger.add(*(pattern.format(n=last + n) for n in range(1, others + 1)), pattern.format(n=last) + "-old")
+        last += others + 1
+        assert serials.insert(hook, {}) == pattern.format(n=last)
+
+
+@pytest.mark.parametrize("options", [{}, {"once_per": "ref"}, {"assign": True}], ids=str)
+def test_later_numbers_take_one_round_trip(server, ledger, hook, monkeypatch, options):
+    server.sql(f"INSERT INTO {ledger.table} (code) VALUES (1), (2), (3)")
+    serials, requests, send = ledger.serials(), [], Connection._execute_command
+
+    def issue(n):
+        if "assign" in options:
+            return serials.assign(hook, {"code": n}, date=APRIL)
+        return serials.insert(hook, {"ref": n}, date=APRIL, **options)
+
+    issue(1)
+    monkeypatch.setattr(Connection, "_execute_command", lambda *args: requests.append(args) or send(*args))
+    assert [issue(2), issue(3)] == april(2, 3)
+    assert len(requests) == 2
+    assert not holds_a_serial_lock(hook)
+
+
+def test_a_block_runs_under_the_sessions_own_limits(ledger, hook):
+    hook.run("SET lock_wait_timeout=3600, innodb_lock_wait_timeout=3601")
+    with ledger.serials("{n}").transaction(hook, {}):
+        assert hook.get_first("SELECT @@lock_wait_timeout, @@innodb_lock_wait_timeout") == (3600, 3601)
+
+
+@pytest.mark.parametrize("charset", ["sjis", "ujis"])
+@pytest.mark.parametrize("text", ["¥100", "¥');DO 1;-- "])
+def test_a_yen_sign_is_stored_as_typed_or_refused(server, ledger, make_conn, charset, text):
+    with MySqlLockHook(make_conn(server, charset=charset)) as hook:
+        serials, stored = ledger.serials("{n}"), []
+        for note in (text, "円", text):
+            with suppress(ValueError):
+                serials.insert(hook, {"note": note})
+                stored.append(note)
+    assert "円" in stored
+    assert (ledger.column("note"), ledger.column()) == (stored, [str(n + 1) for n in range(len(stored))])
+
+
+def test_the_missing_values_of_pandas_are_stored_as_null(server, ledger, hook):
+    ledger.serials("{n}").insert(hook, {"ref": pd.NA, "kind": pd.NaT, "code": float("nan")})
+    assert server.sql(f"SELECT ref, kind, code FROM {ledger.table}") == [(None, None, None)]
+
+
 @pytest.mark.parametrize("crowd", [0, 300])
 def test_odd_rows_do_not_derail_a_series(ledger, hook, crowd):
     odd = ["", "X", "0009-old", "9e3", "-7", " 12", "99\n", "9" * 25, "٩٩", "0x99", "3"]
@@ -259,10 +315,10 @@ class TestOncePer:
         assert ledger.column() == april(1, 2, 3)
 
     def test_a_large_batch_is_found_again(self, ledger, hook):
-        rows = [{"ref": n, "kind": "x"} for n in range(600)]
+        rows = [{"ref": n, "kind": "x"} for n in range(1100)]
         for _ in range(2):
             issued = ledger.serials().insert_many(hook, rows, date=APRIL, once_per=["ref", "kind"])
-            assert issued == april(*range(1, 601))
+            assert issued == april(*range(1, 1101))
 
     def test_a_block_that_was_committed_gets_no_cursor(self, ledger, hook):
         for expects_cursor in (True, False):
@@ -279,6 +335,9 @@ class TestOncePer:
             ([{"kind": "a"}], "kind", r"ALTER TABLE .* ADD INDEX \(`kind`\)"),
             ([{"colour": "a"}], "colour", "no column of"),
             ([{"ref": None}], "ref", "needs a value for 'ref'"),
+            ([{"ref": pd.NA}], "ref", "needs a value for 'ref'"),
+            ([{"ref": pd.NaT}], "ref", "needs a value for 'ref'"),
+            ([{"ref": float("nan")}], "ref", "needs a value for 'ref'"),
             ([{"ref": "a"}, {"ref": "A"}], "ref", "Two of the rows are equal"),
             ([{"ref": "x" * 21}], "ref", "cut short"),
         ],
@@ -288,6 +347,42 @@ class TestOncePer:
         with pytest.raises((ValueError, SerialNumberError), match=message):
             ledger.serials("{n}").insert_many(hook, rows, once_per=[column])
         assert ledger.serials("{n}").insert(hook, {}) == "1"
+        with pytest.raises((ValueError, SerialNumberError), match=message):
+            ledger.serials("{n}").insert_many(hook, rows, once_per=[column])
+        assert ledger.serials("{n}").insert(hook, {}) == "2"
+
+    @pytest.mark.parametrize(
+        ("column", "stored", "same", "unfit"),
+        [
+            ("INT", 7, [" 7", "007", 7.0, Decimal("7.00")], ["7-retry", 7.4, "7 8"]),
+            ("INT", 0, [False, "-0"], ["retry"]),
+            ("DECIMAL(5,2)", 7.5, ["7.50"], ["7.5x"]),
+            ("DATE", APRIL, ["2026-04-15 ", "20260415", datetime(2026, 4, 15)], ["2026-04-15-retry"]),
+            ("TIME", "07:00", ["7:00:00"], ["07:00 again"]),
+            ("VARBINARY(9)", b"7", ["7", 7], []),
+        ],
+    )
+    def test_a_value_matches_only_what_it_means(self, server, hook, column, stored, same, unfit):
+        ledger = Ledger(server, "default", f"no VARCHAR(9) UNIQUE, ref {column}, INDEX (ref)")
+        serials = ledger.serials("{n}")
+        assert {serials.insert(hook, {"ref": ref}, once_per="ref") for ref in (stored, *same)} == {"1"}
+        for ref in unfit:
+            with pytest.raises(ValueError, match=r"Column 'ref' is .* cannot hold"):
+                serials.insert(hook, {"ref": ref}, once_per="ref")
+
+    def test_large_integers_given_as_text_stay_apart(self, server, hook):
+        serials = Ledger(server, "default", "no VARCHAR(9) UNIQUE, ref BIGINT, INDEX (ref)").serials("{n}")
+        assert [serials.insert(hook, {"ref": str(2**60 + n)}, once_per="ref") for n in (0, 1, 0)] == ["1", "2", "1"]
+
+    def test_a_stored_row_with_no_number_is_not_inserted_again(self, server, ledger, hook):
+        server.sql(f"INSERT INTO {ledger.table} (ref) VALUES ('draft')")
+        serials = ledger.serials("{n}")
+        for n in ("1", "2"):
+            with pytest.raises(SerialNumberError, match=r"has no number\. Number that row with assign\(\)"):
+                serials.insert(hook, {"ref": "draft"}, once_per="ref")
+            assert serials.insert(hook, {}) == n
+        assert serials.assign(hook, {"id": 1}) == serials.insert(hook, {"ref": "draft"}, once_per="ref") == "3"
+        assert ledger.column("ref").count("draft") == 1
 
 
 class TestRefusals:
@@ -361,7 +456,7 @@ class TestCounter:
             assert counted.serials().insert_many(hook, [{}, {}], date=APRIL) == april(n, n + 1)
             server.sql(f"DELETE FROM {counted.counters}")
 
-    def test_later_numbers_take_one_round_trip(self, counted, hook, monkeypatch):
+    def test_a_later_batch_takes_one_round_trip(self, counted, hook, monkeypatch):
         serials, requests, send = counted.serials(), [], Connection._execute_command
         serials.insert(hook, {}, date=APRIL)
         monkeypatch.setattr(Connection, "_execute_command", lambda *args: requests.append(args) or send(*args))

@@ -1,9 +1,13 @@
 """What serial numbers keep on the server. Other releases read it, so a change here needs a migration."""
 
+import hashlib
+import zlib
+
 import pytest
 
+from airflow_provider_mysqllock._core.lock.names import digest
 from airflow_provider_mysqllock.hooks import MySqlLockHook
-from airflow_provider_mysqllock.serials import SerialNumbers
+from airflow_provider_mysqllock.serials import SerialNumberError, SerialNumbers
 
 
 @pytest.fixture
@@ -59,3 +63,26 @@ def test_the_named_locks_have_these_names(server, hook):
     with pinned().transaction(hook, {"ref": 1}, once_per=["ref"]):
         assert server.sql(holders) == [(session_id, session_id)]
     assert server.sql(holders) == [(None, None)]
+
+
+def test_the_finer_locks_have_these_names(server, hook):
+    """The series' name hashes the collation's own weights, which are the same for all writers of one server."""
+    server.sql("ALTER TABLE pinned CONVERT TO CHARACTER SET utf8mb4 COLLATE utf8mb4_general_ci")
+    weights = "E{{B}}-{N}/X".encode("utf-16-be").hex().upper()
+    series = digest("app", "pinned", "no", f"fingerprint {hashlib.sha256(weights.encode()).hexdigest()}")
+    table = f"mysqllock:{digest('app', 'pinned', 'no', 'once_per')}"
+    names = [f"mysqllock:serial:{series}", f"{table}:lent", f"{table}:value{zlib.crc32(b'31') % 1024}"]
+    with pinned().transaction(hook, {"ref": 1}, once_per=["ref"]):
+        assert [server.sql("SELECT IS_FREE_LOCK(%s)", [name]) for name in names] == [[(0,)]] * 3
+    with server.connect() as rival:
+        rival.cursor().execute("SELECT GET_LOCK(%s,0)", [f"{table}:gate"])
+        with pytest.raises(SerialNumberError, match=":gate"):
+            pinned(timeout=0).insert(hook, {"ref": 2}, once_per=["ref"])
+
+
+def test_a_counter_row_of_a_scope_has_this_key(server, hook):
+    server.sql("DROP TABLE pinned")
+    server.sql("CREATE TABLE pinned (no CHAR(40), c BINARY(2), b CHAR(9), a INT, UNIQUE (c, b, a, no))")
+    row = {"a": "07", "b": "Acme ", "c": b"\xff"}
+    pinned(counter_table="pinned_counters", scope=["c", "a", "b"]).insert(hook, row)
+    assert server.sql("SELECT series FROM pinned_counters") == [("7\tAcme\tff00\té{{B}}-{n}/X".encode(),)]

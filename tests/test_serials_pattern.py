@@ -111,10 +111,39 @@ def test_bad_input_is_refused_before_any_connection(pattern, day, row, message):
         serials(pattern).insert(None, row, date=day)
 
 
-@pytest.mark.parametrize("option", ["table", "column", "counter_table", "timezone", "timeout"])
+@pytest.mark.parametrize("option", ["table", "column", "counter_table", "scope", "start", "timezone", "timeout"])
 def test_a_bad_option_is_named(option):
     with pytest.raises(ValueError, match=f"^{option} must"):
         serials(**{option: " "})
+
+
+@pytest.mark.parametrize("start", [0, -1, 1.5, True, None, 10**18])
+def test_a_bad_start_is_refused(start):
+    with pytest.raises(ValueError, match="start must be a whole number from 1"):
+        serials(start=start)
+
+
+@pytest.mark.parametrize("number", ["INV-26-0457", "INV-2026", "INV-2026-04x7", "CN-2026-0457", 457, " ", {"x": 1}])
+def test_a_number_to_continue_after_must_fit_the_pattern(number):
+    with pytest.raises(ValueError, match="continue_after"):
+        serials("INV-{date:%Y}-{n:04d}", continue_after=[number])
+
+
+@pytest.mark.parametrize(
+    "pattern", ["{date:%b %-d.%y}/{n}", "{kind}{branch:03d}.{n:04d}({date})", "É{date:%G-W%V}-{n}"]
+)
+def test_every_number_of_a_pattern_can_be_continued(pattern):
+    number = first(pattern, date(2026, 4, 3), {"kind": "x-1", "branch": 7})
+    assert serials(pattern, continue_after=number)._options.earlier[0].number == number
+
+
+@pytest.mark.parametrize(
+    ("row", "fields", "message"),
+    [({}, {"fy": 1, "fx": 1}, "fields has 'fx'"), ({"fy": 1}, {"fy": 2}, "different values"), ({}, "fy", "a dict")],
+)
+def test_bad_fields_are_refused(row, fields, message):
+    with pytest.raises(ValueError, match=message):
+        serials("{fy}-{n}").insert(None, row, fields=fields)
 
 
 def test_a_call_past_the_limits_is_refused():

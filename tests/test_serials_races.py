@@ -7,41 +7,45 @@ import random
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
 
 import pymysql
 import pytest
 from pymysql.constants import ER
-from serials_support import APRIL, Ledger, april
+from serials_support import APRIL, SCOPED, Ledger, april, someone_waits_for_a_named_lock, someone_waits_for_a_row
 
-from airflow_provider_mysqllock._serials import issuing, one_trip
-from airflow_provider_mysqllock._serials.sql import Link
+from airflow_provider_mysqllock._serials import issuing, shortcut
+from airflow_provider_mysqllock._serials.once import OncePer
 from airflow_provider_mysqllock.errors import LockLostError
 from airflow_provider_mysqllock.hooks import MySqlLockHook
 from airflow_provider_mysqllock.serials import SerialNumberError
 from devstack.wait import until
 
 WRITERS = 16
+DRAFTS = 2000
 MAY = "2026-05-01"
 fork = multiprocessing.get_context("fork")
 at_both_levels = pytest.mark.parametrize("isolation", ["REPEATABLE READ", "READ COMMITTED"])
 
 
 @pytest.fixture(params=["default", "counter"])
-def ledger(request, server):
-    return Ledger(server, request.param)
+def source(request):
+    return request.param
+
+
+@pytest.fixture
+def ledger(server, source):
+    return Ledger(server, source)
 
 
 def open_hook(conn_id, isolation="REPEATABLE READ"):
     return MySqlLockHook(conn_id, init_command=f"SET SESSION TRANSACTION ISOLATION LEVEL {isolation}")
 
 
-def someone_waits_for_a_named_lock(server):
-    return server.sql("SELECT 1 FROM information_schema.processlist WHERE state='User lock'")
-
-
-def someone_waits_for_a_row(server):
-    return server.sql("SHOW GLOBAL STATUS LIKE 'Innodb_row_lock_current_waits'")[0][1] != "0"
+def kill(process):
+    process.kill()
+    process.join()
+    return process.exitcode
 
 
 def write_until_killed(ledger, hook, seed, in_may, receipts):
@@ -84,11 +88,6 @@ def test_sixteen_writers_that_roll_back_and_are_killed_leave_no_duplicate_and_no
         process.start()
         return process
 
-    def kill(process):
-        process.kill()
-        process.join()
-        return process.exitcode
-
     def rows():
         return server.sql(f"SELECT MAX(id) FROM {ledger.table}")[0][0]
 
@@ -114,6 +113,66 @@ def test_sixteen_writers_that_roll_back_and_are_killed_leave_no_duplicate_and_no
     returned = [tuple(line.split()) for line in receipts.read_text().split("\n")[:-1]]
     assert len(set(returned)) == len(returned) > 200
     assert set(returned) <= stored.items()
+
+
+def confirm_until_killed(ledger, hook, seed, progress, receipts):
+    """Every writer works on the same few drafts and refs, so most calls race with another try of the same row."""
+    rng, serials = random.Random(seed), ledger.serials("{kind}-{n}", scope="company")
+    with receipts.open("ab", buffering=0) as file:
+        while True:
+            step, way = progress.value + rng.randrange(3), rng.choice(["assign", "assign", "insert", "block"])
+            row = {"company": step % 3, "kind": rng.choice("AB"), "ref": f"r{step}"}
+            with suppress(KeyError):
+                if way == "assign":
+                    row["ref"], number = f"d{step % DRAFTS}", serials.assign(hook, {"code": step % DRAFTS})
+                elif way == "insert":
+                    number = serials.insert(hook, row, once_per="ref")
+                else:
+                    with serials.transaction(hook, row, once_per="ref") as (number, cursor):
+                        if cursor:
+                            serials.insert(hook, row | {"ref": f"second{step}"}, once_per="ref")
+                            if rng.random() < 0.3:
+                                raise KeyError
+                file.write(f"{row['ref']} {number}\n".encode())
+                progress.value += rng.random() < 0.3
+
+
+@pytest.mark.slow
+@at_both_levels
+def test_sixteen_writers_that_race_for_drafts_and_refs_of_three_tenants_number_each_once(
+    server, source, conn_id, isolation, tmp_path
+):
+    ledger = Ledger(server, source, SCOPED)
+    drafts = ",".join(f"({code},'d{code}',{code % 3},'{'AB'[code % 2]}')" for code in range(DRAFTS))
+    server.sql(f"INSERT INTO {ledger.table} (code, ref, company, kind) VALUES {drafts}")
+    rng, seeds, receipts, progress = random.Random(7), itertools.count(), tmp_path / "receipts", fork.RawValue("i", 0)
+    with open_hook(conn_id) as hook:
+        hook.get_conn()
+
+    def start():
+        arguments = (ledger, open_hook(conn_id, isolation), next(seeds), progress, receipts)
+        process = fork.Process(target=confirm_until_killed, args=arguments)
+        process.start()
+        return process
+
+    writers, exits = [start() for _ in range(WRITERS)], []
+    try:
+        while len(exits) < 20:
+            goal = progress.value + rng.randrange(5, 15)
+            until(lambda goal=goal: progress.value >= goal, 120, "more rows", interval=0.005)
+            exits.append(kill(writers.pop(rng.randrange(WRITERS))))
+            writers.append(start())
+    finally:
+        exits += [kill(process) for process in writers]
+
+    assert set(exits) == {-signal.SIGKILL}, "a writer got an error"
+    stored = server.sql(f"SELECT company, ref, no FROM {ledger.table} WHERE no IS NOT NULL")
+    assert len({ref for _, ref, _ in stored}) == len(stored) > 100
+    for tenant, kind in itertools.product(range(3), "AB"):
+        numbers = sorted(int(no[2:]) for company, _, no in stored if (company, no[0]) == (tenant, kind))
+        assert numbers == list(range(1, len(numbers) + 1))
+    returned = {tuple(line.split()) for line in receipts.read_text().split("\n")[:-1]}
+    assert returned <= {(ref, no) for _, ref, no in stored}
 
 
 @at_both_levels
@@ -185,7 +244,8 @@ def test_two_tries_that_race_get_one_number(server, ledger, conn_id):
 
 
 def test_without_the_named_lock_they_would_get_two(server, ledger, conn_id, monkeypatch):
-    monkeypatch.setattr(Link, "holding", lambda *args: nullcontext())
+    monkeypatch.setattr(OncePer, "locks", lambda self: [])
+    monkeypatch.setattr(OncePer, "lock_sql", lambda self, place: "CONCAT('of ',CONNECTION_ID())")
     assert race_two_tries(server, ledger, conn_id) == ("B-202603-0001", "B-202605-0002")
 
 
@@ -260,7 +320,7 @@ def test_a_deadlock_is_retried(server, ledger, conn_id):
 
 
 def test_without_retries_the_deadlock_would_reach_the_caller(server, ledger, conn_id, monkeypatch):
-    for module in (issuing, one_trip):
+    for module in (issuing, shortcut):
         monkeypatch.setattr(module, "CONFLICTS", ())
     with pytest.raises(pymysql.OperationalError, match="Deadlock"):
         insert_through_a_deadlock(server, ledger, conn_id)
@@ -278,3 +338,118 @@ def test_a_lock_wait_that_times_out_is_retried(server, ledger, conn_id):
         until(lambda: waits() >= before + 2, 60)
         rival.rollback()
         assert [ours.result()] == april(1)
+
+
+@pytest.mark.parametrize("obstacle", ["LOCK TABLES {} WRITE", "FLUSH TABLES WITH READ LOCK", "a row lock"])
+def test_the_timeout_ends_every_kind_of_wait(server, ledger, conn_id, obstacle):
+    """The session's own limits are an hour, so a call that obeys only those would hang."""
+    server.sql(f"INSERT INTO {ledger.table} (code) VALUES (7)")
+    serials = ledger.serials(timeout=0.5)
+    limits = "SELECT @@lock_wait_timeout, @@innodb_lock_wait_timeout"
+
+    def call(way, warm):
+        with open_hook(conn_id) as hook:
+            hook.run("SET lock_wait_timeout=3600, innodb_lock_wait_timeout=3601")
+            day = f"20{len(way)}{warm:d}-01-01"  # Each in a series of its own.
+            if warm:
+                ledger.serials().insert(hook, {}, date=day)
+            ready.wait(60)
+            blocked.wait(60)
+            with pytest.raises(SerialNumberError, match="raise timeout"):
+                serials.insert(hook, {"code": 7}, date=day) if way == "new" else serials.assign(
+                    hook, {"code": 7}, date=day
+                )
+            return hook.get_first(limits)
+
+    ready, blocked = threading.Barrier(5), threading.Event()
+    with ThreadPoolExecutor(4) as pool, server.connect(autocommit=False) as rival:
+        calls = [pool.submit(call, way, warm) for way in ("new", "draft") for warm in (False, True)]
+        ready.wait(60)
+        row_lock = f"DELETE FROM {ledger.table} WHERE code=7"
+        rival.cursor().execute(row_lock if obstacle == "a row lock" else obstacle.format(ledger.table))
+        blocked.set()
+        assert [one.result(60) for one in calls] == [(3600, 3601)] * 4
+
+
+def test_the_timeout_ends_a_commit_that_waits_for_a_backup(server, ledger, conn_id):
+    with open_hook(conn_id) as hook:
+        block = ledger.serials("{n}", timeout=0.5).transaction(hook, {})
+        with server.connect() as backup, pytest.raises(SerialNumberError, match="raise timeout"), block:
+            backup.cursor().execute("FLUSH TABLES WITH READ LOCK")
+        assert [ledger.serials("{n}").insert(hook, {})] == ledger.column() == ["1"]
+
+
+@pytest.mark.parametrize("once_per", [None, "ref"])
+@pytest.mark.parametrize(("busy", "others"), [("US", ["EU", "UK", "ZA"]), ("EU", ["US", "AU"])])
+def test_an_open_block_holds_up_no_other_series(ledger, conn_id, once_per, busy, others):
+    serials, refs = ledger.serials("{kind}-{n}", timeout=0), itertools.count()
+
+    def row(kind):
+        return {"kind": kind, "ref": next(refs)}
+
+    with open_hook(conn_id) as one, open_hook(conn_id) as other:
+        serials.insert(other, row("EU"), once_per=once_per)
+        with serials.transaction(one, row(busy), once_per=once_per):
+            for kind in others:
+                with serials.transaction(other, row(kind), once_per=once_per):
+                    pass
+                serials.insert(other, row(kind), once_per=once_per)
+                serials.insert_many(other, [row(kind), row(kind)], once_per=once_per)
+            assert len(ledger.column()) == 1 + 4 * len(others)
+
+
+def test_blocks_with_once_per_in_two_series_end_in_either_order(ledger, conn_id):
+    serials = ledger.serials("{kind}-{n}", timeout=0)
+    with open_hook(conn_id) as one, open_hook(conn_id) as other, ExitStack() as second:
+        with serials.transaction(one, {"kind": "EU", "ref": "a"}, once_per="ref"):
+            second.enter_context(serials.transaction(other, {"kind": "US", "ref": "b"}, once_per="ref"))
+        assert ledger.column() == ["EU-1"]
+    assert ledger.column() == ["EU-1", "US-1"]
+
+
+def test_a_second_assign_waits_for_the_first_and_gets_its_number(server, ledger, conn_id):
+    server.sql(f"INSERT INTO {ledger.table} (code) VALUES (7)")
+    serials = ledger.serials()
+    with ThreadPoolExecutor() as pool, open_hook(conn_id) as one, open_hook(conn_id) as other:
+        serials.insert(other, {}, date=MAY)
+        with serials.transaction(one, {}, date=APRIL):
+            first = serials.assign(one, {"code": 7}, date=APRIL)
+            second = pool.submit(serials.assign, other, {"code": 7}, date=MAY)
+            until(lambda: someone_waits_for_a_row(server), 60)
+        assert [first] == [second.result()] == april(2)
+        assert serials.insert(other, {}, date=MAY) == "B-202605-0002"
+
+
+def test_a_draft_that_is_edited_meanwhile_is_numbered_as_it_is_in_the_end(server, ledger, conn_id):
+    server.sql(f"INSERT INTO {ledger.table} (code, kind) VALUES (7, 'EU')")
+    serials = ledger.serials("{kind}-{n}")
+    with ThreadPoolExecutor() as pool, open_hook(conn_id) as hook, server.connect(autocommit=False) as editor:
+        editor.cursor().execute(f"UPDATE {ledger.table} SET kind='US' WHERE code=7")
+        number = pool.submit(serials.assign, hook, {"code": 7})
+        until(lambda: someone_waits_for_a_row(server), 60)
+        editor.commit()
+        assert (number.result(), serials.last(hook, {"kind": "EU"})) == ("US-1", None)
+
+
+def test_a_second_number_in_a_block_follows_those_committed_since_the_block_began(ledger, conn_id):
+    serials = ledger.serials("{kind}-{n}")
+    with open_hook(conn_id) as one, open_hook(conn_id) as other, serials.transaction(one, {"kind": "CN"}):
+        assert one.get_records(f"SELECT no FROM {ledger.table}")
+        serials.insert_many(other, [{"kind": "INV"}] * 500)
+        assert serials.insert(one, {"kind": "INV"}) == "INV-501"
+
+
+def test_a_block_does_not_repeat_a_row_that_was_committed_since_it_began(ledger, conn_id):
+    serials = ledger.serials("{kind}-{n}")
+
+    def block():
+        with serials.transaction(one, {"kind": "CN"}):
+            one.get_records(f"SELECT no FROM {ledger.table}")
+            serials.insert(other, {"kind": "EU", "ref": "a"}, once_per="ref")
+            return serials.insert(one, {"kind": "US", "ref": "a"}, once_per="ref")
+
+    with open_hook(conn_id) as one, open_hook(conn_id) as other:
+        with pytest.raises(SerialNumberError, match=r"committed the same row, as EU-1\. Run the block again"):
+            block()
+        assert block() == "EU-1"
+    assert ledger.column() == ["EU-1", "CN-1"]

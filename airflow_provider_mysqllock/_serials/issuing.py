@@ -1,135 +1,237 @@
-"""One call's transaction: the order of its locks, and when it is tried again."""
+"""Issue numbers step by step: the order of the locks, the transaction, and when it is tried again.
+
+The named locks come first and go after the commit, since the server does not detect a deadlock between them and
+row locks. They are, in this order:
+
+1. one for each series;
+2. with ``once_per``, one for each row's values, so that two tries of a row take turns;
+3. with ``once_per``, one for the whole table. The first release knows only that one, and takes it before all
+   others. So this release never waits for it while it holds another, and its writers lend it to each other.
+"""
 
 import time
-from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
 
 import pymysql
 import tenacity
 from pymysql.constants import ER
 
+from airflow_provider_mysqllock._core.lock.transient import Lendable, TransientLocks
 from airflow_provider_mysqllock._core.mysql.connection import has_code
-from airflow_provider_mysqllock._serials import SerialNumberError, once
-from airflow_provider_mysqllock._serials.pattern import Series
-from airflow_provider_mysqllock._serials.rows import Batch
-from airflow_provider_mysqllock._serials.sources import LargestRow
-from airflow_provider_mysqllock._serials.sql import CONFLICTS, Link
-from airflow_provider_mysqllock._serials.table import Table, chunks, spell
+from airflow_provider_mysqllock._serials import SerialNumberError
+from airflow_provider_mysqllock._serials.client import CONFLICTS, Client
+from airflow_provider_mysqllock._serials.largest import Search
+from airflow_provider_mysqllock._serials.numbering import Known, Numbering
+from airflow_provider_mysqllock._serials.once import OncePer
+from airflow_provider_mysqllock._serials.table import Table
+from airflow_provider_mysqllock._serials.writes import Write
+from airflow_provider_mysqllock.errors import LockBusyError
+
+T = TypeVar("T")
+
+_NAMED_LOCK_DEADLOCK = 3058
+_DEADLOCKS = (ER.LOCK_DEADLOCK, ER.CHECKREAD, _NAMED_LOCK_DEADLOCK)
+_OUTSIDER_WAIT = 5
+"""Seconds for which a commit waits for the table's lock. Its holder may be waiting for this very commit."""
 
 
 class _OvertakenError(Exception):
-    """A writer that does not take our locks used one of the numbers first."""
+    """Another writer got to a number or a row first."""
 
 
-def _is_conflict(error: BaseException) -> bool:
-    return isinstance(error, _OvertakenError) or has_code(error, *CONFLICTS)
+class Issued(NamedTuple):
+    numbers: list[str]
+    cursor: Any
+    """``None`` if every row had its number already."""
+
+
+@dataclass
+class _Part:
+    """The new rows of a call that are in one series, whatever their spelling."""
+
+    known: Known
+    places: list[int] = field(default_factory=list)
+    numbers: range = range(0)
+
+
+class Block:
+    """One transaction and its named locks. Calls inside a ``transaction`` block join that block's."""
+
+    def __init__(self, client: Client) -> None:
+        self.locks = TransientLocks(client.session)
+        self.unconfirmed: list[tuple[Lendable, OncePer, dict[int, str]]] = []
+        """Rows whose ``once_per`` look-up may have missed another try, and must be repeated before the commit."""
+
+    def confirm(self, client: Client) -> None:
+        deadline = min(client.deadline, time.monotonic() + _OUTSIDER_WAIT)
+        for lendable in sorted({lendable for lendable, _, _ in self.unconfirmed}):
+            while not self.locks.own_or_borrow(lendable, client.deadline, keep_gate=True):
+                try:
+                    self.locks.wait_to_own(lendable, deadline)
+                except LockBusyError as error:
+                    raise _OvertakenError("a writer of an earlier release took the once_per lock") from error
+        for _, once, numbers in self.unconfirmed:
+            if rivals := once.rivals(numbers):
+                raise _OvertakenError(f"another try has meanwhile committed the same row, as {rivals[0]}")
 
 
 class Issue:
-    """Numbers for one batch.
+    """The numbers of one call.
 
-    :param begin: opens a transaction and gives its cursor.
+    :param begin: opens a transaction, or a savepoint inside one, and gives its cursor.
+    :param outer: the block that the call is made in, if any.
     """
 
-    def __init__(
-        self,
-        link: Link,
-        batch: Batch,
-        once_per: list[str],
-        timeout: float,
-        begin: Callable[[], AbstractContextManager[Any]],
-    ) -> None:
-        self._link = link
-        self._batch = batch
-        self._once_per = once_per
+    def __init__(self, client: Client, begin: Callable[[], AbstractContextManager[Any]], outer: Block | None) -> None:
+        self.block = outer or Block(client)
+        self._client = client
         self._begin = begin
-        self._deadline = time.monotonic() + timeout
-        self._values = spell(link, batch)
-        self._overtaken: dict[Series, int] = {}
+        self._nested = outer is not None
+        self._overtaken: dict[str, int] = {}
+        """By fingerprint of a series, the largest number that another writer was found to have taken."""
+
+    def retried(self, attempt: Callable[[], T]) -> T:
+        """Repeat the attempt after each conflict with another transaction, until the call's timeout ends."""
+        with self.explained():
+            return tenacity.Retrying(
+                # A deadlock has ended the outer block's transaction, or would come again while that holds its locks.
+                retry=tenacity.retry_if_exception(
+                    lambda error: _is_conflict(error) and not (self._nested and has_code(error, *_DEADLOCKS))
+                ),
+                wait=tenacity.wait_random_exponential(multiplier=0.002, max=0.1),
+                # Being overtaken once is no wait, so even a call with no time gets a second attempt for that.
+                stop=lambda state: (
+                    time.monotonic() >= self._client.deadline and not (state.attempt_number == 1 and self._overtaken)
+                ),
+                reraise=True,
+            )(attempt)
 
     @contextmanager
-    def transaction(self, source: LargestRow) -> Iterator[tuple[list[str], Any]]:
-        """Insert, yield the numbers and the cursor, and commit. With no row to insert, there is no cursor.
+    def explained(self) -> Iterator[None]:
+        """Turn a conflict that is not retried into the error that callers are promised."""
+        try:
+            yield
+        except Exception as error:
+            if not (_is_conflict(error) or isinstance(error, LockBusyError)):
+                raise
+            remedy = (
+                "Shorten the other transaction, or raise timeout."
+                if time.monotonic() >= self._client.deadline
+                else "Run the block again. Blocks that take several numbers should take their series in one order."
+            )
+            raise SerialNumberError(f"No number was issued: {error}. {remedy}") from error
 
-        Named locks are taken before any row lock and released after the commit. The server does not detect a
-        deadlock between the two kinds.
-        """
-        link, table, batch = self._link, source.table, self._batch
+    @contextmanager
+    def attempt(self, numbering: Numbering, write: Write) -> Iterator[Issued]:
+        """Write the rows, yield their numbers, and commit. Inside another block, leave the commit to that."""
+        client, numbers = self._client, dict(write.numbered)
         with ExitStack() as stack:
-            numbers: dict[int, str] = {}
-            if self._once_per:
-                once.refuse_unindexed(table, self._once_per)
-                stack.enter_context(link.holding([table.once_per_lock()], self._deadline))
-                numbers = self._retried(lambda: once.look_up(link, table, self._once_per, batch.rows))
-                link.handle.rollback()  # Its snapshot would be older than the series' locks.
-                once.refuse_ambiguous(numbers, self._once_per, len(numbers))
-            new = {place: table.identity(one) for place, one in enumerate(batch.series) if place not in numbers}
+            if not self._nested:
+                self.block = Block(client)
+                stack.callback(self.block.locks.release)
+            known = numbering.learn(client, write.series.values())
+            self._take_locks(list(known.values()), write.once, numbering.table.once_per_lock)
+            if write.once:
+                numbers |= write.once.look_up()
+            new = {place: known[series] for place, series in write.series.items() if place not in numbers}
             cursor = None
             if new:
-                stack.enter_context(link.holding(source.locks(set(new.values())), self._deadline))
-                inserted, cursor = self._retried(lambda: self._attempt(source, new, stack))
-                numbers |= inserted
-            yield [numbers[place] for place in range(len(batch.rows))], cursor
+                written, cursor = self._write(numbering, write, new, stack)
+                numbers |= written
+            yield Issued([numbers[place] for place in sorted(numbers)], cursor)
 
-    def _retried(self, attempt: Callable[[], Any]) -> Any:
-        """Only what comes before the caller's block and the commit: those are not safe to repeat."""
+    def _take_locks(self, known: list[Known], once: OncePer | None, table_lock: Lendable) -> None:
+        locks, deadline = self.block.locks, self._client.deadline
+        names = [*sorted(one.lock for one in known), *sorted(lock for one in known for lock in one.spelling_locks)]
+        names += once.locks() if once else []
+        locks.take(names, deadline)
+        while once and not locks.own_or_borrow(table_lock, deadline):
+            if not self._nested:
+                locks.release()
+            locks.wait_to_own(table_lock, deadline)
+            locks.take(names, deadline)
 
-        def rolled_back_on_error() -> Any:
-            try:
-                return attempt()
-            except BaseException:
-                self._link.handle.rollback()
-                raise
-
-        try:
-            return tenacity.Retrying(
-                retry=tenacity.retry_if_exception(_is_conflict),
-                wait=tenacity.wait_random_exponential(multiplier=0.002, max=0.1),
-                stop=tenacity.stop_after_delay(self._deadline - time.monotonic()),
-            )(rolled_back_on_error)
-        except tenacity.RetryError as error:
-            cause = error.last_attempt.exception()
-            raise SerialNumberError(
-                f"No number was issued: other transactions were in the way of all {error.last_attempt.attempt_number} "
-                f"tries until the timeout ended (the last: {cause}). Shorten them, or raise timeout."
-            ) from cause
-
-    def _attempt(self, source: LargestRow, new: dict[int, Series], outer: ExitStack) -> tuple[dict[int, str], Any]:
-        """Insert the rows at these places, and leave the open transaction to ``outer``."""
-        link, table, batch = self._link, source.table, self._batch
-        counts = dict(sorted(Counter(new.values()).items()))
-        for series, count in counts.items():
-            table.refuse_overflow(series, count)
-            source.prepare(link, series)
-        with ExitStack() as stack:
-            cursor = stack.enter_context(self._begin())
-            # Every lock comes before the first plain read, which fixes what the transaction sees.
-            issued = {series: max(source.lock(link, series), self._overtaken.get(series, 0)) for series in counts}
-            claimed = {series: source.claim(link, series, issued[series], count) for series, count in counts.items()}
-            unused = {series: iter(numbers) for series, numbers in claimed.items()}
-            numbers = self._insert(table, cursor, [(place, next(unused[series])) for place, series in new.items()])
-            if self._once_per:
-                found = once.look_up(link, table, self._once_per, batch.rows)
-                once.refuse_ambiguous(found, self._once_per, len(batch.rows))
+    def _write(
+        self, numbering: Numbering, write: Write, new: dict[int, Known], outer: ExitStack
+    ) -> tuple[dict[int, str], Any]:
+        """Write the rows at these places, and leave the open transaction to ``outer``."""
+        client, table = self._client, numbering.table
+        by_fingerprint: dict[str, _Part] = {}
+        for place, known in new.items():
+            by_fingerprint.setdefault(known.fingerprint, _Part(known)).places.append(place)
+        parts = [by_fingerprint[fingerprint] for fingerprint in sorted(by_fingerprint)]
+        for part in parts:
+            numbering.find_counter_rows(client, part.known)
+        with self._noticing_rivals(table, parts), ExitStack() as stack:
+            cursor = stack.enter_context(self._transaction())
+            self._find_numbers(numbering, parts)
+            numbers = {}
+            for place, n in sorted(pair for one in parts for pair in zip(one.places, one.numbers, strict=True)):
+                table.refuse_overflow(new[place].series, n)
+                numbers[place], new[place].last = new[place].series.number(n), n
+            counting = [sql for part in parts for sql in numbering.count_sql(part.known, part.numbers[-1])]
+            for statement in write.statements({place: client.text(number) for place, number in numbers.items()}):
+                result = client.results(*counting, statement)[-1]
+                if write.may_miss and not result.affected_rows:
+                    raise _OvertakenError("the row kept changing")
+                counting, cursor.lastrowid = [], result.insert_id
+            if write.once:
+                write.once.check_stored(numbers)
+                # A borrowed lock can pass to an outsider, and an outer block's snapshot is older than our locks.
+                if self._nested or not self.block.locks.owns(table.once_per_lock):
+                    self.block.unconfirmed.append((table.once_per_lock, write.once, numbers))
             outer.push(stack.pop_all())
         return numbers, cursor
 
-    def _insert(self, table: Table, cursor: Any, places_and_numbers: list[tuple[int, int]]) -> dict[int, str]:
-        batch = self._batch
-        texts = {place: batch.series[place].number(n) for place, n in places_and_numbers}
-        literals = [self._link.text(text) for text in texts.values()]
-        values = [f"({literal}{self._values[place]}" for place, literal in zip(texts, literals, strict=True)]
-        for chunk in chunks(values):
+    def _find_numbers(self, numbering: Numbering, parts: list[_Part]) -> None:
+        client, starts = self._client, []
+        # Every row lock comes before the first plain read, which fixes what the transaction sees.
+        for part in parts:
+            overtaken = self._overtaken.get(part.known.fingerprint, 0)
+            search = Search(client, numbering.table, part.known.series, past_snapshot=self._nested and overtaken > 0)
+            starts.append((search, max(overtaken, numbering.counted(client, part.known, lock=True))))
+            if overtaken:
+                search.lock_end()
+        for part, (search, issued) in zip(parts, starts, strict=True):
+            part.numbers = numbering.following(numbering.last(search, part.known, issued), len(part.places))
+
+    @contextmanager
+    def _noticing_rivals(self, table: Table, parts: list[_Part]) -> Iterator[None]:
+        """After the rollback, tell a number that another writer took from a duplicate in a key of the caller's."""
+        try:
+            yield
+        except pymysql.IntegrityError as error:
+            taken = {
+                part.known.fingerprint: Search(self._client, table, part.known.series).largest_taken(part.numbers)
+                for part in parts
+                if has_code(error, ER.DUP_ENTRY)
+            }
+            if not any(taken.values()):
+                raise
+            self._overtaken |= {fingerprint: n for fingerprint, n in taken.items() if n}
+            raise _OvertakenError(str(error)) from error
+
+    @contextmanager
+    def _transaction(self) -> Iterator[Any]:
+        client, unconfirmed = self._client, len(self.block.unconfirmed)
+        with ExitStack() as committing:
             try:
-                cursor.execute(table.insert_sql(batch, values[chunk]))
-            except pymysql.IntegrityError as error:
-                # Unless one of this statement's numbers is taken, the error is about a key of the caller's.
-                if not has_code(error, ER.DUP_ENTRY) or not (taken := table.taken(self._link, literals[chunk])):
-                    raise
-                for index in taken:
-                    place, n = places_and_numbers[chunk][index]
-                    self._overtaken[table.identity(batch.series[place])] = n
-                raise _OvertakenError(str(error)) from error
-        return texts
+                with self._begin() as cursor:
+                    client.in_transaction = True
+                    yield cursor
+                    if not self._nested:
+                        self.block.confirm(client)
+                        committing.enter_context(client.limited_waits())
+            except BaseException:
+                del self.block.unconfirmed[unconfirmed:]
+                client.in_transaction = self._nested
+                client.clean_up()  # A commit that failed may have left the transaction open.
+                raise
+        client.in_transaction = self._nested
+
+
+def _is_conflict(error: BaseException) -> bool:
+    return isinstance(error, _OvertakenError) or has_code(error, *CONFLICTS, _NAMED_LOCK_DEADLOCK)

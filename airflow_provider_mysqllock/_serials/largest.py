@@ -5,50 +5,51 @@ simply its last entry, and reading every entry would cost more as the table grow
 """
 
 import re
+from collections.abc import Iterable
 
+from airflow_provider_mysqllock._serials.client import Client
 from airflow_provider_mysqllock._serials.pattern import MAX_DIGITS, Series
-from airflow_provider_mysqllock._serials.sql import Link
+from airflow_provider_mysqllock._serials.sql import chunks
 from airflow_provider_mysqllock._serials.table import Table
 
 _WINDOW = 100
 """Index entries that one look reads in each place."""
 _FIRST_WINDOW = 10_000
-"""For a look with no hint. It covers the whole of most series."""
+"""The same for a look with no hint. It covers the whole of most series."""
+_STRIDE = 1000
+"""How far past a known number :meth:`Search.add_sql` looks, where other entries lie between those of the series."""
 _CHASES = 10
-_DIGITS = re.compile(f"[0-9]{{1,{MAX_DIGITS}}}")
+_SHARE = " LOCK IN SHARE MODE"
 
 
 class Search:
-    def __init__(self, link: Link, table: Table, series: Series) -> None:
-        self._link = link
+    """:param past_snapshot: lock what is read, which also finds rows that are newer than the transaction."""
+
+    def __init__(self, client: Client, table: Table, series: Series, *, past_snapshot: bool = False) -> None:
+        self._client = client
         self._table = table
         self._series = series
-        column = table.column
-        prefix, suffix = (re.sub("[!%_]", r"!\g<0>", text) for text in (series.prefix, series.suffix))
-        self._fits = f"RTRIM({column}) LIKE {link.text(f'{prefix}_%{suffix}')} ESCAPE '!'"
-        self._starts = f"{column} LIKE {link.text(f'{prefix}%')} ESCAPE '!'"
-        around = len(series.prefix) + len(series.suffix)
-        self._digits = f"SUBSTRING({column},{len(series.prefix) + 1},CHAR_LENGTH(RTRIM({column}))-{around})"
+        self._column = table.number_sql
+        self._rows = table.rows_sql(client, series)
+        self._locking = _SHARE if past_snapshot else ""
 
-    def lock_end(self) -> int:
-        """The usual recipe's locking read, so that we and a program that uses it wait for each other.
+    def lock_end(self) -> None:
+        """Make the usual recipe's locking read, so that we and a program that uses it wait for each other.
 
-        Returns the number that it read, as a hint for :meth:`climb`, or 0 for an odd row.
+        It locks the gaps beside the series too, which holds up the writers of its neighbours.
         """
         read = f"{self._end(1)} FOR UPDATE"
         # Under READ COMMITTED, a read that had to wait gets a row that is no longer the last, and the other
         # program would run on ahead of us for ever. The second read gets there before its next request does.
         for _ in range(_CHASES):
-            first, second = self._link.results(read, read)
+            first, second = self._client.results(read, read)
             if first.rows == second.rows:
                 break
-        text = str(second.rows[0][0]) if second.rows else ""
-        n = int(digits[0]) if (digits := _DIGITS.match(text, len(self._series.prefix))) else 0
-        return n if self._series.number(n).upper() == text.upper() else 0
 
     def scan(self) -> int:
         """Read every row that starts like the series."""
-        return self._largest_in(f"{self._table.by_number} WHERE {self._starts}")
+        starts = self._like(self._column, f"{_escape(self._series.prefix)}%")
+        return self._largest_in(f"{self._rows}{starts}", self._locking)
 
     def climb(self, hint: int = 0) -> int:
         """Step up from number to larger number, with at most one look for each digit.
@@ -65,37 +66,82 @@ class Search:
             found = max(hint, self._look_around(hint))
         return found
 
+    def largest_taken(self, numbers: range) -> int:
+        """The largest of these numbers that a row has, or 0."""
+        places, start = [0], numbers.start - 1
+        for chunk in chunks(self._literals(numbers)):
+            listed = ",".join(chunk)
+            ((place,),) = self._client.run(
+                f"SELECT MAX(FIELD({self._column},{listed})) FROM {self._rows}{self._column} IN ({listed}) "
+                f"LIMIT 1{_SHARE}"
+            )
+            places.append(start + place if place else 0)
+            start += len(chunk)
+        return max(places)
+
+    def add_sql(self, usual: range, count: int, condition: str) -> str:
+        """A statement that sets LAST_INSERT_ID() to the largest number plus ``count``, and gives that as its row.
+
+        It gives 0 unless the condition holds and the largest number is in ``usual``, whose numbers are equally wide.
+        """
+        series, column, text = self._series, self._column, self._client.text
+        width = max(series.padding, len(str(usual.start)))
+        top = 10**width - 1
+        if series.suffix or width > series.padding:
+            top = min(top, usual.start + _STRIDE)
+        n = f"CAST(SUBSTRING({column},{len(series.prefix) + 1},{width}) AS UNSIGNED)"
+        rendered = self._table.number.collated_sql(n.join(around_sql(self._client, series, width)))
+        largest = (
+            f"SELECT IF({n}<{min(top, usual.stop)},{n}+{count},0) FROM {self._rows}{column} BETWEEN "
+            f"{text(series.number(usual.start))} AND {text(series.number(top))} AND {column}={rendered} "
+            f"ORDER BY {column} DESC LIMIT 1"
+        )
+        return f"SELECT LAST_INSERT_ID(IF({condition},IFNULL(({largest}),0),0)) n LIMIT 1"
+
     def _look_around(self, n: int) -> int:
-        table = self._table
-        digits = max(len(str(n)), self._series.padding)
-        steps = {n + step * 10**power for power in range(digits) for step in range(10)}
+        column, padding = self._column, self._series.padding
+        digits = max(len(str(n)), padding)
+        steps = ",".join(self._literals({n + step * 10**power for power in range(digits) for step in range(10)}))
         selects = [
             self._end(_WINDOW if n else _FIRST_WINDOW),
             *(
-                f"SELECT {table.column} FROM {self._range(str(start).zfill(self._series.padding))} "
-                f"ORDER BY {table.column} LIMIT {_WINDOW}"
+                f"SELECT {column} FROM {self._range(str(start).zfill(padding))} ORDER BY {column} LIMIT {_WINDOW}"
                 for start in {n + 1, 10**digits}
             ),
-            f"SELECT {table.column} FROM {table.by_number} "
-            f"WHERE {table.column} IN ({','.join(map(self._link.text, self._series.numbers(steps)))})",
+            # ELT gives our spelling of the row, since an equal one may have another length: 'Maß' and 'Mass'.
+            f"SELECT {self._table.number.collated_sql(f'ELT(FIELD({column},{steps}),{steps})')} "
+            f"FROM {self._rows}{column} IN ({steps})",
         ]
-        return self._largest_in(f"(({') UNION ALL ('.join(selects)})) seen")
+        return self._largest_in(f"({' UNION ALL '.join(f'({select}{self._locking})' for select in selects)}) seen")
 
     def _end(self, entries: int) -> str:
-        return f"SELECT {self._table.column} FROM {self._range()} ORDER BY {self._table.column} DESC LIMIT {entries}"
+        return f"SELECT {self._column} FROM {self._range()} ORDER BY {self._column} DESC LIMIT {entries}"
 
     def _range(self, start: str = "0") -> str:
         """The entries that go on with a digit after the prefix. Collations agree on nothing but the digits' order."""
-        low, high = (self._link.text(self._series.prefix + digits) for digits in (start, "9" * (MAX_DIGITS + 1)))
-        return f"{self._table.by_number} WHERE {self._table.column} BETWEEN {low} AND {high}"
+        low, high = (self._client.text(self._series.prefix + digits) for digits in (start, "9" * (MAX_DIGITS + 1)))
+        return f"{self._rows}{self._column} BETWEEN {low} AND {high}"
 
-    def _number_sql(self) -> str:
-        """A row's number, or 0 if it is not of the series."""
-        digits = self._digits
-        return (
-            f"IF({self._fits} AND CHAR_LENGTH({digits})<={MAX_DIGITS} AND {digits} NOT REGEXP '[^0-9]',"
-            f"CAST({digits} AS UNSIGNED),0)"
-        )
+    def _largest_in(self, rows: str, locking: str = "") -> int:
+        """Rows that are not of the series count as 0."""
+        column, (prefix, suffix, *_) = self._column, self._series
+        fits = self._like(f"RTRIM({column})", f"{_escape(prefix)}_%{_escape(suffix)}")
+        digits = f"SUBSTRING({column},{len(prefix) + 1},CHAR_LENGTH(RTRIM({column}))-{len(prefix) + len(suffix)})"
+        is_number = f"{fits} AND CHAR_LENGTH({digits})<={MAX_DIGITS} AND {digits} NOT REGEXP '[^0-9]'"
+        select = f"SELECT MAX(IF({is_number},CAST({digits} AS UNSIGNED),0)) FROM {rows} LIMIT 1{locking}"
+        return int(self._client.run(select)[0][0] or 0)
 
-    def _largest_in(self, rows: str) -> int:
-        return int(self._link.run(f"SELECT MAX({self._number_sql()}) FROM {rows} LIMIT 1")[0][0] or 0)
+    def _like(self, expression: str, pattern: str) -> str:
+        return f"{expression} LIKE {self._client.text(pattern)} ESCAPE '!'"
+
+    def _literals(self, numbers: Iterable[int]) -> list[str]:
+        return [self._client.text(self._series.number(n)) for n in numbers]
+
+
+def around_sql(client: Client, series: Series, width: int) -> tuple[str, str]:
+    """The SQL before and after an integer expression that makes it a number's text. A wider one is cut short."""
+    return f"CONCAT({client.text(series.prefix)},LPAD(", f",{width},0),{client.text(series.suffix)})"
+
+
+def _escape(text: str) -> str:
+    return re.sub("[!%_]", r"!\g<0>", text)

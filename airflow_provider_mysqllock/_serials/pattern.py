@@ -3,7 +3,7 @@
 import re
 import string
 import unicodedata
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from datetime import date, datetime, tzinfo
 from numbers import Integral
@@ -20,28 +20,33 @@ _TEXT_FORMAT = re.compile(r"(?:\.[1-9][0-9]*)?")
 
 
 class Series(NamedTuple):
+    """The numbers that have the same text around their digits, in the same scope."""
+
     prefix: str
     suffix: str
     padding: int
+    scope: tuple[object, ...] = ()
+    """The values of the scope's columns."""
 
     def __str__(self) -> str:
         """Such as ``BATCH-202604-{n}``. Stored in counter tables and hashed into lock names, so it must not change."""
         return "{n}".join(text.replace("{", "{{").replace("}", "}}") for text in (self.prefix, self.suffix))
 
     def number(self, n: int) -> str:
-        return self.numbers([n])[0]
-
-    def numbers(self, counts: Iterable[int]) -> list[str]:
-        prefix, suffix, padding = self
-        return [f"{prefix}{str(n).zfill(padding)}{suffix}" for n in counts]
+        return f"{self.prefix}{str(n).zfill(self.padding)}{self.suffix}"
 
     def upper(self) -> "Series":
-        """Only ASCII letters: collations disagree about the others."""
-        return Series(_upper(self.prefix), _upper(self.suffix), self.padding)
+        """With its ASCII letters in upper case. Collations disagree about other letters."""
+        return self._replace(prefix=_upper(self.prefix), suffix=_upper(self.suffix))
 
 
 def _upper(text: str) -> str:
     return text.encode().upper().decode()
+
+
+def fold(text: str) -> str:
+    """The text without letter case and accents, which is the most that common collations ignore."""
+    return "".join(char for char in unicodedata.normalize("NFKD", text.casefold()) if not unicodedata.combining(char))
 
 
 class _Field(NamedTuple):
@@ -63,19 +68,19 @@ class Pattern:
                 f"Bad pattern {self.text!r}: {error}. A good one is 'BATCH-{{date:%Y%m}}-{{n:04d}}'."
             ) from None
         self.columns = {part.name for part in parts if isinstance(part, _Field)} - {"n", "date"}
-        self._latest: tuple[object, Series] | None = None
 
     def series(self, day: object, row: Mapping[str, object]) -> Series:
         """:param row: by lower-case column name."""
-        if not self.columns and (latest := self._latest) and latest[0] is day:
-            return latest[1]
         before, after = ([self._render(part, day, row) for part in side] for side in (self._before, self._after))
         self._refuse_merging_digits([(text[::-1], fixed) for text, fixed in reversed(before)])
         self._refuse_merging_digits(after)
         prefix, suffix = (unicodedata.normalize("NFC", "".join(text for text, _ in side)) for side in (before, after))
-        series = Series(prefix, suffix, self._padding)
-        self._latest = day, series
-        return series
+        return Series(prefix, suffix, self._padding)
+
+    def could_give(self, number: str) -> bool:
+        """Whether some date and row would give this text, apart from letter case, accents and padding."""
+        before, after = ("".join(map(_regex, side)) for side in (self._before, self._after))
+        return bool(re.fullmatch(f"{before}[0-9]{{1,{MAX_DIGITS}}}{after}", fold(number)))
 
     def _render(self, part: str | _Field, day: object, row: Mapping[str, object]) -> tuple[str, bool]:
         """A part's text, and whether all its values are as long."""
@@ -90,7 +95,7 @@ class Pattern:
                 "may have no logical_date; dag_run.run_after is always set."
             )
         if not text:
-            raise ValueError(f"Pattern {self.text!r} needs a value for {name!r} in every row.")
+            raise ValueError(f"Pattern {self.text!r} needs a value for {name!r}, in the row or in fields=.")
         if "%" in spec:
             return self._moment(name, value).strftime(spec), "%-" not in spec
         if spec and (whole := _WHOLE_NUMBER.fullmatch(spec)):
@@ -122,6 +127,16 @@ class Pattern:
                 )
             if not text.isdigit():
                 return
+
+
+def _regex(part: str | _Field) -> str:
+    if isinstance(part, str):
+        return re.escape(fold(part))
+    if "%" not in part.spec:
+        return "[0-9]+" if part.spec and _WHOLE_NUMBER.fullmatch(part.spec) else ".+"
+    # The text of a sample date, with any digits and letters in the place of its own.
+    sample = re.escape(fold(datetime(2026, 12, 24, 12, 30, 30).strftime(part.spec)))
+    return re.sub("[0-9]", "[0-9]?" if "%-" in part.spec else "[0-9]", re.sub("[a-z]+", "[a-z]+", sample))
 
 
 def _parse(text: str) -> list[str | _Field]:

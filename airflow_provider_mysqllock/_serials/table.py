@@ -1,62 +1,102 @@
-"""The business table: whether it is fit for serial numbers, and the SQL that writes to it."""
+"""The business table: whether it is fit for serial numbers, and the names of its locks."""
 
 import string
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Sequence
 
 from airflow_provider_mysqllock._core.lock.names import LockName, digest
+from airflow_provider_mysqllock._core.lock.transient import Lendable
 from airflow_provider_mysqllock._serials import SerialNumberError
 from airflow_provider_mysqllock._serials.catalog import describe
+from airflow_provider_mysqllock._serials.client import Client
+from airflow_provider_mysqllock._serials.columns import Column
 from airflow_provider_mysqllock._serials.pattern import MAX_DIGITS, MAX_LENGTH, Series
-from airflow_provider_mysqllock._serials.rows import Batch
-from airflow_provider_mysqllock._serials.sql import Link, TableName, quote
-
-STATEMENT_SIZE = 250_000
-"""Characters of values in one INSERT: well below any usual max_allowed_packet."""
+from airflow_provider_mysqllock._serials.rows import Row
+from airflow_provider_mysqllock._serials.sql import TableName, quote
 
 
 class Table:
-    def __init__(self, link: Link, name: TableName, column: str) -> None:
-        definition = describe(link, name)
+    def __init__(self, client: Client, name: TableName, column: str, scope: Sequence[str]) -> None:
+        definition = describe(client, name)
         if definition is None:
             raise SerialNumberError(
                 f"Table {name} does not exist, or this account may not use it. Check its letter case, and give "
                 "the connection a schema or write table='schema.table'."
             )
-        self.definition = definition
         self.name = definition.name
-        self.column_name = column.lower()
-        self.column = quote(self.column_name)
-        facts = definition.columns.get(self.column_name)
-        if facts is None or facts.type not in ("char", "varchar"):
+        self.columns = definition.columns
+        self.indexes = definition.indexes
+        self.number_sql = quote(column)
+        if column not in self.columns or self.columns[column].type not in ("char", "varchar"):
             raise SerialNumberError(
-                f"Table {self.name} has no CHAR or VARCHAR column {self.column}. Name one, or add one for the number."
+                f"Table {self.name} has no CHAR or VARCHAR column {self.number_sql}. Name one, or add one for the "
+                "number."
             )
-        keys = [index.name for index in definition.indexes if index.unique and index.columns == (self.column_name,)]
-        if not keys:
+        self.number = self.columns[column]
+        self.scope = self.find_columns("scope", scope)
+        if unfit := [one for one in self.scope if not one.can_scope]:
             raise SerialNumberError(
-                f"Column {self.column} of {self.name} needs a UNIQUE key of its own, or another writer could "
-                f"repeat a number. Run: ALTER TABLE {self.name} ADD UNIQUE ({self.column})"
+                f"scope takes columns of whole numbers, short text, bytes or UUIDs; {unfit[0].name!r} is "
+                f"{unfit[0].type.upper()}. For a series per period, put the date in the pattern."
             )
-        self.by_number = f"{self.name} FORCE INDEX ({quote(keys[0])})"
-        self._length = min(facts.length, MAX_LENGTH)
-        lower = f"CONVERT('{string.ascii_lowercase}' USING {facts.charset}) COLLATE {facts.collation}"
-        self._ignores_case = link.run(f"SELECT {lower}='{string.ascii_uppercase}' LIMIT 1")[0][0]
+        self._index = self._find_unique_key(scope)
+        for index in self.indexes:
+            if index.unique and column in index.columns and set(index.columns) < {*scope, column}:
+                raise SerialNumberError(
+                    f"A UNIQUE key of {self.name} lets only one scope have each number. "
+                    f"Run: ALTER TABLE {self.name} DROP INDEX {quote(index.name)}"
+                )
+        self._length = min(self.number.length or 0, MAX_LENGTH)
+        lower = self.number.collated_sql(f"'{string.ascii_lowercase}'")
+        self._ignores_case = client.run(f"SELECT {lower}='{string.ascii_uppercase}' LIMIT 1")[0][0]
+        self.once_per_lock = Lendable.of(self.lock("once_per"))
 
-    def identity(self, series: Series) -> Series:
-        """Spellings that the UNIQUE key takes for equal have to be one series."""
-        return series.upper() if self._ignores_case else series
+    def find_columns(self, option: str, names: Collection[str]) -> list[Column]:
+        if unknown := [name for name in names if name not in self.columns]:
+            raise SerialNumberError(f"{option} names {unknown[0]!r}, which is no column of {self.name}.")
+        return [self.columns[name] for name in names]
 
-    def series_lock(self, series: Series) -> LockName:
-        return self._lock(f"series {self.identity(series)}")
+    def _find_unique_key(self, scope: Sequence[str]) -> str:
+        for index in self.indexes:
+            if index.unique and (*sorted(index.columns[:-1]), index.columns[-1]) == (*scope, self.number.name):
+                return index.name
+        raise SerialNumberError(
+            f"Column {self.number_sql} of {self.name} needs a UNIQUE key "
+            f"{'that starts with the scope' if scope else 'of its own (or scope=, if each tenant counts for itself)'}, "
+            "or another writer could repeat a number. "
+            f"Run: ALTER TABLE {self.name} ADD UNIQUE ({', '.join(map(quote, [*scope, self.number.name]))})"
+        )
 
-    def once_per_lock(self) -> LockName:
-        """One for the table: two tries may be in different series, and only the server knows which values are equal."""
-        return self._lock("once_per")
+    def refuse_unstored(self, pattern_fields: Collection[str]) -> None:
+        if unstored := [name for name in pattern_fields if name not in self.columns]:
+            raise ValueError(
+                f"The pattern has {{{min(unstored)}}}, which is no column of {self.name}. "
+                f"Pass it beside the row: fields={{{min(unstored)!r}: ...}}."
+            )
 
-    def _lock(self, role: str) -> LockName:
-        # A stored format: writers of different releases take turns only while it stays the same.
-        key = digest(self.name.schema or "", self.name.name, self.column_name, role)
-        return LockName(key, f"mysqllock:serial:{key}", f"{role} of {self.name}")
+    def scope_of(self, row: Row) -> tuple[object, ...]:
+        return tuple(column.scope_value(row[column.name]) for column in self.scope)
+
+    def rows_sql(self, client: Client, series: Series) -> str:
+        """What follows FROM in a search of the series' scope. A condition on the number must come next."""
+        scope = zip(self.scope, series.scope, strict=True)
+        conditions = "".join(f"{column.equals_sql(client, value)} AND " for column, value in scope)
+        return f"{self.name} FORCE INDEX ({quote(self._index)}) WHERE {conditions}"
+
+    def stored_name(self, series: Series) -> str:
+        """The series as counter rows and lock names have it. This is a stored format."""
+        scope = (value.hex() if isinstance(value, bytes) else str(value) for value in series.scope)
+        return "\t".join([*scope, str(series.upper() if self._ignores_case else series)])
+
+    def fingerprint_sql(self, client: Client, series: Series) -> str:
+        """An expression that is the same for all spellings of a series that the UNIQUE key takes for equal."""
+        parts = zip([*self.scope, self.number], [*series.scope, str(series)], strict=True)
+        canonical = ",".join(column.canonical_sql(column.key_sql(client, value)) for column, value in parts)
+        return f"SHA2(CONCAT_WS(',',{canonical}),256)"
+
+    def lock(self, role: str, text: str = "") -> LockName:
+        """The names are a stored format: writers of different releases take turns only while they stay the same."""
+        key = digest(self.name.schema or "", self.name.name, self.number.name, role)
+        return LockName(key, f"mysqllock:serial:{key}", f"{text or role} of {self.name}")
 
     def capacity(self, series: Series) -> int:
         """The largest number that fits the column."""
@@ -72,37 +112,6 @@ class Table:
                     f"{number!r:.80} is past the limit of {MAX_LENGTH} characters and {MAX_DIGITS} digits."
                 )
             raise SerialNumberError(
-                f"Column {self.column} of {self.name} holds {self._length} characters, too short for {number!r}. "
+                f"Column {self.number_sql} of {self.name} holds {self._length} characters, too short for {number!r}. "
                 f"Widen it with ALTER TABLE, to VARCHAR({len(number) + 4}) for example."
             )
-
-    def insert_sql(self, batch: Batch, values: Iterable[str]) -> str:
-        columns = ",".join([self.column, *map(quote, batch.columns)])
-        return f"INSERT INTO {self.name} ({columns}) VALUES {','.join(values)}"
-
-    def taken(self, link: Link, literals: Sequence[str]) -> list[int]:
-        """The places, in order, of those of the numbers that a row has. A locking read sees past the snapshot."""
-        listed = ",".join(literals)
-        rows = link.run(
-            f"SELECT FIELD({self.column},{listed}) FROM {self.by_number} WHERE {self.column} IN ({listed}) "
-            f"LIMIT {len(literals)} LOCK IN SHARE MODE"
-        )
-        return sorted(place - 1 for (place,) in rows)
-
-
-def spell(link: Link, batch: Batch) -> list[str]:
-    """For each row, what follows its number in VALUES: ``,'acme',3)``."""
-    literal = link.literal
-    by_column = [[literal(row[name]) if name in row else "DEFAULT" for row in batch.rows] for name in batch.columns]
-    return [",".join(row) + ")" for row in zip([""] * len(batch.rows), *by_column, strict=True)]
-
-
-def chunks(pieces: Sequence[str], limit: int = STATEMENT_SIZE) -> Iterator[slice]:
-    start = size = 0
-    for index, piece in enumerate(pieces):
-        if size and size + len(piece) > limit:
-            yield slice(start, index)
-            start, size = index, 0
-        size += len(piece)
-    if size:
-        yield slice(start, None)
