@@ -6,6 +6,7 @@ import time
 import pytest
 from holders import TICK, Successor, hold_the_gil
 
+from airflow_provider_mysqllock._core.process import interrupts
 from airflow_provider_mysqllock._core.process import work as work_module
 
 
@@ -52,6 +53,18 @@ def test_without_the_wait_for_heartbeats_such_calls_are_killed(hold):
     holder = hold(calls_of_a_third_of_the_lease, lease=3, prepare=without_the_wait_for_heartbeats)
 
     assert holder.exit_code() == -signal.SIGKILL
+
+
+def without_asking_for_the_gil():
+    interrupts.ask_for_the_gil = lambda: None
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("server", ["mysql"], indirect=True)
+def test_without_a_sentinel_or_asking_for_the_gil_such_calls_lose_the_lock(hold):
+    holder = hold(more_such_calls, lease=3, force_stop=False, prepare=without_asking_for_the_gil)
+
+    assert holder.outcome().startswith("LockLostError")
 
 
 def endless_calls(work):

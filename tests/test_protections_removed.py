@@ -54,7 +54,7 @@ def test_without_repeats_work_that_swallows_the_interrupt_goes_on(hold):
 
 
 def without_the_interrupt():
-    interrupts.signal_thread = lambda target: None
+    interrupts._deliver = lambda frame: True
 
 
 def test_without_the_interrupt_the_work_goes_on(hold):

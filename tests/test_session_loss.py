@@ -1,6 +1,7 @@
 """The holder's session is killed, or the lock goes some other way, while the work runs."""
 
 import asyncio
+import ctypes
 import os
 import signal
 import threading
@@ -106,9 +107,9 @@ def test_losing_the_marker_alone_stops_the_work_before_any_client_gets_the_name(
 
 
 def blocked_in_c(work):
-    work.tick()
     signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-    work.go_on()
+    threading.Thread(target=work.go_on).start()  # Its timestamps show how long the process lives.
+    ctypes.CDLL(None).sleep(60)
 
 
 def swallows_every_interrupt(work, depth=5):  # Nested, so that none can land between two turns of a loop.
