@@ -166,6 +166,28 @@ def test_fields_fill_the_pattern_without_being_stored(ledger, hook):
         serials.insert(hook, {"kind": "I", "fy": "26-27"})
 
 
+@pytest.mark.parametrize(
+    ("charset", "setting"),
+    [
+        ("latin1", "sql_select_limit=0,sql_safe_updates=1"),
+        ("utf16", "sql_mode='ANSI,NO_BACKSLASH_ESCAPES,HIGH_NOT_PRECEDENCE'"),
+        ("utf8mb3", "SESSION TRANSACTION ISOLATION LEVEL SERIALIZABLE"),
+    ],
+)
+def test_all_of_it_works_whatever_the_table_and_the_session_are_like(server, source, hook, charset, setting):
+    columns = SCOPED.replace("company INT", "company VARCHAR(9)")
+    ledger, row = Ledger(server, source, columns, f"CHARACTER SET {charset}"), {"company": "é'\\", "kind": "ü'\\"}
+    for code in (1, 2):
+        server.sql(f"INSERT INTO {ledger.table} (company, kind, code) VALUES (%s, %s, %s)", [*row.values(), code])
+    hook.run(f"SET {setting}")
+    serials = ledger.serials("{kind}{n}", scope="company", continue_after={"company": "É'\\", "no": "Ü'\\2"})
+    issued = [serials.assign(hook, {"code": code}) for code in (1, 2)]
+    issued += [serials.insert(hook, row | {"ref": ref}, once_per="ref") for ref in ("ä'", "b", "Ä'")]
+    with serials.transaction(hook, row):
+        issued += [serials.insert(hook, row | {"ref": "c"}, once_per="ref"), serials.last(hook, row)]
+    assert issued == [f"ü'\\{n}" for n in (3, 4, 5, 6, 5, 8, 8)]
+
+
 def test_last_uses_nothing_up_and_waits_for_nobody(server, ledger, hook, conn_id):
     serials = ledger.serials(timeout=0)
     assert serials.last(hook, {}, date=APRIL) is None

@@ -453,3 +453,35 @@ def test_a_block_does_not_repeat_a_row_that_was_committed_since_it_began(ledger,
             block()
         assert block() == "EU-1"
     assert ledger.column() == ["EU-1", "CN-1"]
+
+
+def test_under_snapshot_isolation_a_block_that_is_overtaken_is_rolled_back_whole(mariadb, source, make_conn):
+    ledger, conn_id = Ledger(mariadb, source), make_conn(mariadb)
+    serials = ledger.serials("{kind}-{n}")
+
+    def block(meanwhile):
+        with serials.transaction(one, {"kind": "CN"}):
+            serials.insert_many(other, meanwhile)
+            return serials.insert(one, {"kind": "INV"})
+
+    with open_hook(conn_id) as one, open_hook(conn_id) as other:
+        one.run("SET SESSION innodb_snapshot_isolation=ON")
+        with pytest.raises(SerialNumberError, match="Run the block again"):
+            block([{"kind": "INV"}])
+        assert block([]) == "INV-2"
+    assert ledger.column() == ["INV-1", "CN-1", "INV-2"]
+
+
+def test_blocks_that_take_two_series_in_opposite_orders_leave_one_whole(ledger, conn_id):
+    serials, both_open = ledger.serials("{kind}-{n}"), threading.Barrier(2)
+
+    def block(first, second):
+        with open_hook(conn_id) as hook, serials.transaction(hook, {"kind": first}):
+            both_open.wait(60)
+            serials.insert(hook, {"kind": second})
+
+    with ThreadPoolExecutor() as pool:
+        (error,) = filter(None, [one.exception() for one in [pool.submit(block, *order) for order in ("AB", "BA")]])
+    assert isinstance(error, SerialNumberError)
+    assert "in one order" in str(error)
+    assert sorted(ledger.column()) == ["A-1", "B-1"]
