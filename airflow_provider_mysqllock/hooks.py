@@ -266,7 +266,7 @@ class HeldLock:
         if self in _held:  # Or the hook was closed first, and has released it.
             _held.remove(self)
             _export_token()
-            self.hook._locker.release(self._request.names, _failure(error), sweep=self._whole_task)
+            self.hook._locker.release(self._request.names, _failure(error), whole_task=self._whole_task)
 
 
 class Internals:

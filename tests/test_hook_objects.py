@@ -1,10 +1,12 @@
 """The hook as a Python object: its copies and its engine."""
 
 import copy
+import gc
 import pickle
 
 import pytest
 import sqlalchemy
+from holders import owner
 
 from airflow_provider_mysqllock.errors import LockError
 from airflow_provider_mysqllock.hooks import MySqlLockHook
@@ -36,3 +38,16 @@ def test_the_engine_takes_pool_options_and_names_its_database(hook, server):
     assert (engine.url.database, engine.url.port, engine.url.password) == ("app", server.port, None)
     with engine.connect() as connection:
         assert connection.execute(sqlalchemy.text(ID)).one() == hook.get_first(ID)
+
+
+def test_a_dropped_hook_that_holds_a_lock_keeps_that_and_no_row(conn_id, server, table, lock_name):
+    hook = MySqlLockHook(conn_id)
+    hook.acquire(lock_name)
+    hook.get_conn().cursor().execute(f"INSERT INTO {table} VALUES (1)")
+    locker = hook._locker
+    del hook
+    gc.collect()
+
+    assert server.sql(f"SELECT * FROM {table} FOR UPDATE NOWAIT") == []
+    assert owner(server, lock_name)
+    locker.close()

@@ -225,7 +225,7 @@ class Member(Claim):
     ) -> None:
         super().__init__(name)
         self.fencing_token, self.seat, self.max_holders = fencing_token, seat, max_holders
-        self._proof = proof
+        self.proof = proof
         self._role, self._count = ("", MEMBER_MARKERS) if seat is None else ("crew:", CREW_MARKERS)
         self._number = 0
 
@@ -253,7 +253,7 @@ class Member(Claim):
 
     def check_sql(self, session: Session) -> str:
         held = f"IS_USED_LOCK({self.name.sql})" if self.seat is None else user(self.name, f"seat:{self.seat}")
-        return f"{held}=IS_USED_LOCK({self._proof.sql})"
+        return f"{held}=IS_USED_LOCK({self.proof.sql})"
 
     @property
     def loss(self) -> str:

@@ -20,7 +20,6 @@ from typing import Protocol
 
 import pymysql
 
-from airflow_provider_mysqllock._core.mysql.awaited import AwaitedConnection
 from airflow_provider_mysqllock._core.mysql.connection import Connection
 from airflow_provider_mysqllock._core.process import forks, greenlets, interrupts
 from airflow_provider_mysqllock._core.process.sentinel import Sentinel
@@ -45,8 +44,8 @@ def heartbeat_interval(lease: float) -> float:
 class Leased(Protocol):
     """What a lease needs of its session."""
 
-    main: AwaitedConnection
-    marker: AwaitedConnection | None
+    main: Connection
+    marker: Connection | None
     sentinel: Sentinel | None
     work: Work | None
 
@@ -102,6 +101,11 @@ class Lease:
         """Put work under the lease. Both connections were in use at ``confirmed_at`` or later."""
         sentinel = self._session.sentinel if work.force_stop else None
         work.begin(sentinel, confirmed_at + KILL * self._seconds, time.monotonic() + self._check_interval)
+
+    @property
+    def release_timeout(self) -> float:
+        """How long a release waits for an answer. By then a standby may have taken over."""
+        return GIVE_UP * self._silence
 
     def grace(self, *, unguarded: bool) -> float:
         """How long the work has to stop by itself after a loss."""
@@ -200,7 +204,7 @@ class Lease:
         # After a long freeze there is no time left, but the server is still worth one request.
         return min(for_failover, max(self._renewed_at + GIVE_UP * self._seconds, sent_at + self._seconds / 20))
 
-    def _exchange(self, conn: AwaitedConnection, exchange: Callable[[float], None]) -> None:
+    def _exchange(self, conn: Connection, exchange: Callable[[float], None]) -> None:
         """Send a heartbeat on a connection whose mutex we have taken, and give the mutex back."""
         try:
             conn.await_answer = partial(self._await_answer, conn)

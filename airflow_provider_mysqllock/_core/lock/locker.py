@@ -6,10 +6,10 @@ import sys
 import threading
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 import pymysql
 
-from airflow_provider_mysqllock._core.lock.lease import GIVE_UP
 from airflow_provider_mysqllock._core.lock.names import LockName, describe
 from airflow_provider_mysqllock._core.lock.session import Session, Settings
 from airflow_provider_mysqllock._core.lock.waiting import Request
@@ -161,14 +161,14 @@ class Locker:
         names: Sequence[LockName],
         failure: BaseException | None = None,
         *,
-        sweep: bool = False,
+        whole_task: bool = False,
         goes_on: bool = True,
     ) -> None:
         """Release names that were acquired. Raises if the work must not count as done.
 
         :param failure: what the work raised.
         :param goes_on: the caller is sure to let ``failure`` go on, so it can carry the news of a loss.
-        :param sweep: the work is a whole task, so after a failure nothing that it left running is needed any more.
+        :param whole_task: the work is a whole task, so after a failure nothing that it left running is needed any more.
         """
         session, work = self._session, self._work
         if session and session.forked:
@@ -194,7 +194,7 @@ class Locker:
                 self._let_go(session, freed)
         else:
             aborted = failure is not None and not isinstance(failure, Exception)
-            self._finish(session, work, freed, failed=failed, aborted=aborted, whole_task=sweep)
+            self._finish(session, work, freed, failed=failed, aborted=aborted, whole_task=whole_task)
         if (error := work.error) is None or failure is error:
             return
         if isinstance(failure, Interrupt):
@@ -219,7 +219,7 @@ class Locker:
             session.lose(session.ended, names=names)
             return
         try:
-            if session.transactions.roll_back(f"the release of {describe(names)}", GIVE_UP * self._lease):
+            if session.transactions.roll_back(f"the release of {describe(names)}", session.lease.release_timeout):
                 log.warning("Rolled back writes that were still uncommitted at the release of %s.", describe(names))
             for name in reversed(names):  # The first name is the one that the next holder of them all waits for.
                 session.claims[name].release(session)
@@ -271,6 +271,9 @@ class Locker:
         """The hook has been collected. Its locks stay until the process ends, since their work may go on."""
         if not self.counts:
             self.close()
+        elif (session := self._session) and not session.ended:  # Nothing can commit its writes any more.
+            with suppress(pymysql.Error):
+                session.transactions.roll_back("the loss of its hook", session.lease.release_timeout)
 
 
 def _error_in_flight() -> Exception | None:

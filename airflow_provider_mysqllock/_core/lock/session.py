@@ -17,7 +17,6 @@ from airflow_provider_mysqllock._core.lock import holders
 from airflow_provider_mysqllock._core.lock.lease import GIVE_UP, Lease
 from airflow_provider_mysqllock._core.lock.names import LockName, describe, run_tag_prefix
 from airflow_provider_mysqllock._core.mysql import topology
-from airflow_provider_mysqllock._core.mysql.awaited import AwaitedConnection
 from airflow_provider_mysqllock._core.mysql.connection import Connection
 from airflow_provider_mysqllock._core.mysql.endpoint import Endpoint
 from airflow_provider_mysqllock._core.mysql.transactions import Transactions
@@ -72,8 +71,19 @@ class Session:
     """
 
     def __init__(self, settings: Settings, *, locking: bool = False) -> None:
+        self._reset(settings)
+        self._endpoint_is_fresh = locking
+        self.main = self._connect(settings.endpoint, **settings.main_args)
+        self.main_id = self._set_up(self.main, f"GET_LOCK({self._proof},0)")
+        self.lease = Lease(self, settings.lease, settings.failover_delay)
+        self.transactions = Transactions(self.main, self.ensure_usable, self.lease.wake)
+        forks.on_fork(self, Session._disown)
+        self.lease.start()
+
+    def _reset(self, settings: Settings) -> None:
+        """Set all that needs no connection."""
         self.settings = settings
-        self.marker: AwaitedConnection | None = None
+        self.marker: Connection | None = None
         self.sentinel: Sentinel | None = None
         self.work: Work | None = None
         self.claims: dict[LockName, Watched] = {}
@@ -90,17 +100,10 @@ class Session:
         self.marker_id = 0
         self._was_read_only = False
         self._proof = f"'mysqllock:session:{secrets.token_hex(12)}'"
-        self._endpoint_is_fresh = locking
-        self.main = self._connect(settings.endpoint, **settings.main_args)
-        self.main_id = self._set_up(self.main, f"GET_LOCK({self._proof},0)")
-        self.lease = Lease(self, settings.lease, settings.failover_delay)
-        self.transactions = Transactions(self.main, self.ensure_usable, self.lease.wake)
-        forks.on_fork(self, Session._disown)
-        self.lease.start()
 
-    def _connect(self, endpoint: Endpoint, **args: Any) -> AwaitedConnection:
+    def _connect(self, endpoint: Endpoint, **args: Any) -> Connection:
         timeout, labels = GIVE_UP * self.settings.lease, holders.labels(self.settings.task)
-        return AwaitedConnection(endpoint, answer_timeout=timeout, labels=labels, **args)
+        return Connection(endpoint, answer_timeout=timeout, labels=labels, **args)
 
     def _set_up(self, conn: Connection, first_column: str, setup: str = "") -> int:
         """Put a connection under the lease. Returns its id, or 0 unless ``first_column`` is true."""
@@ -148,7 +151,8 @@ class Session:
             self._was_read_only = bool(marker.select(_READ_ONLY)[0])
         elif hazard := topology.hazard(marker):
             raise LockError(
-                f"The server of connection {endpoint.conn_id!r} is {hazard}. Point the connection at the primary; "
+                f"The server of connection {endpoint.conn_id!r} is {hazard}. Point the connection at the one server "
+                "that all lockers use; "
                 'or, if every locker always reaches this very node, add "single_node": true to its extras.'
             )
 
@@ -189,7 +193,7 @@ class Session:
         assert self.marker
         with self.marker.mutex:
             del self.claims[claim.name]
-            answer, read_only = self.marker.select(f"{release_sql} a,{_READ_ONLY} b")
+            answer, read_only = self.marker.select(f"{release_sql} a,{_READ_ONLY} b", self.lease.release_timeout)
         if read_only and not self._was_read_only:
             self.lose(_TURNED_READ_ONLY, unguarded=True, names=[claim.name, *self.claims])
         return None if answer is None else int(answer)

@@ -18,6 +18,7 @@ from airflow_provider_mysqllock._core.lock.lease import heartbeat_interval
 from airflow_provider_mysqllock._core.lock.names import LockName
 from airflow_provider_mysqllock._core.lock.session import Session
 from airflow_provider_mysqllock._core.mysql.connection import Connection
+from airflow_provider_mysqllock._values.holder import Holder
 from airflow_provider_mysqllock.errors import LockBusyError, LockError
 
 log = logging.getLogger(__name__)
@@ -107,9 +108,13 @@ class Request:
             if held.name.key in keys:
                 refuse_narrower(held, self.claims[0].max_holders)
         if new := [claim for claim in self.claims if claim.name not in session.claims]:
-            _Taking(self, session, new).run()
+            take_in_line(self, session, new)
         standing = {claim.name: claim for claim in _held(session)}
         self.held = [standing[name] for name in self.names]
+
+
+def take_in_line(request: Request, session: Session, claims: list[Claim]) -> None:
+    _Taking(request, session, claims).run()
 
 
 class _Taking:
@@ -231,7 +236,7 @@ class _Taking:
     def _may_overtake(self) -> bool:
         """The first in line may need a second name, whose holder waits for us. Keeping our place would be deadlock."""
         self._free_since = self._free_since or time.monotonic()
-        holds_a_lock = any(session.claims for session in _thread.sessions)
+        holds_a_lock = any(session.claims and not session.ended for session in _thread.sessions)
         return (holds_a_lock or self._wait.holds_up_others) and time.monotonic() - self._free_since >= _OVERTAKE_AFTER
 
 
@@ -239,7 +244,10 @@ def _busy(conn: Connection, name: LockName, blocker: Blocker | None) -> LockBusy
     if not blocker:
         return LockBusyError(f"Lock {name} is kept for a waiter that came earlier", name.text)
     ids = blockers.holder_ids(conn, name) or [blocker.connection_id]
-    found = list(holders.describe_holders(conn, ids).values())
+    return busy_error(name, list(holders.describe_holders(conn, ids).values()))
+
+
+def busy_error(name: LockName, found: list[Holder]) -> LockBusyError:
     busy = LockBusyError(f"Lock {name} is held by {' and '.join(map(str, found))}", name.text)
     busy.holder, busy.holders = found[0], found
     return busy

@@ -98,6 +98,11 @@ class Connection(pymysql.connections.Connection):
     server_capabilities: int
     server_status: int
     server_version: str
+    await_answer: Callable[[], None] | None = None
+    """Called between a request and the reading of its answer. Set it only while you have the mutex.
+
+    A socket's own timeout cannot tell a silent server from a thread that was kept from reading the answer.
+    """
 
     def __init__(
         self, endpoint: Endpoint, *, answer_timeout: float, labels: Mapping[str, str] = {}, **args: Any
@@ -172,6 +177,11 @@ class Connection(pymysql.connections.Connection):
             mapping = {**(mapping or converters.encoders), **as_text}
         return quote(obj, mapping)
 
+    def _write_bytes(self, data: bytes) -> None:
+        super()._write_bytes(data)  # type: ignore[misc]
+        if self.await_answer and not self.streaming:
+            self.await_answer()
+
     def _read_packet(self, packet_type: type[MysqlPacket] = MysqlPacket) -> MysqlPacket:
         with self.mutex:  # A streaming cursor reads its rows outside call().
             try:
@@ -221,7 +231,7 @@ class Connection(pymysql.connections.Connection):
 
     def _send_aside(self, sql: str) -> None:
         """Send a statement that gives no rows, while PyMySQL keeps the user's last result."""
-        self._write_bytes(struct.pack("<iB", len(sql) + 1, COMMAND.COM_QUERY) + sql.encode())  # type: ignore[attr-defined]
+        self._write_bytes(struct.pack("<iB", len(sql) + 1, COMMAND.COM_QUERY) + sql.encode())
 
     def _read_aside(self) -> None:
         self._next_seq_id = 1
