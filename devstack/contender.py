@@ -3,6 +3,7 @@
 import ctypes
 import itertools
 import json
+import math
 import os
 import random
 import signal
@@ -13,27 +14,59 @@ from concurrent.futures import BrokenExecutor, Executor, ProcessPoolExecutor, Th
 from contextlib import closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import pymysql
 
+from airflow_provider_mysqllock._core.lock.claims import claims_for
+from airflow_provider_mysqllock._core.lock.names import parse_name, parse_names
+from airflow_provider_mysqllock._core.lock.waiting import Obstacle, Request, Verdict, Wait
+from airflow_provider_mysqllock._tasks.membership import describe_hold, member_claims
+from airflow_provider_mysqllock.errors import LockError
+from airflow_provider_mysqllock.hooks import HeldLock, internals
 from devstack.processes import make_hook
+from devstack.wait import until
 
 NAME = "soak"
-STYLES = {"alone": 0.35, "with a fork": 0.25, "process pool": 0.15, "thread pool": 0.1, "holding the GIL": 0.15}
+DELAY_VARIABLE = "AIRFLOW__MYSQLLOCK__FAILOVER_DELAY"
+STYLES = {
+    "alone": 0.25,
+    "with a fork": 0.2,
+    "group": 0.15,
+    "process pool": 0.15,
+    "thread pool": 0.1,
+    "holding the GIL": 0.15,
+}
 """The ways to work, and how often each is chosen. The pools are reused from one hold to the next."""
+SHARING = {1: 0.4, 2: 0.45, None: 0.15}
+"""Likewise for `max_holders`."""
 
 _forks_due: list[bool] = []
 
 
+class _NotingWait(Wait):
+    def __init__(self, write: Callable[..., None]) -> None:
+        super().__init__(math.inf)
+        self._write = write
+
+    def decide(self, obstacle: Obstacle) -> Verdict:
+        if obstacle.position.place is not None:
+            self._write("in line")
+        return super().decide(obstacle)
+
+
 @contextmanager
-def _our_lock(connection: str, lease: float) -> Iterator[int]:
-    with make_hook(connection, lease=lease, force_stop=True) as hook, hook.lock(NAME, timeout=None):
+def _our_lock(connection: str, lease: float, max_holders: int | None, write: Callable[..., None]) -> Iterator[Any]:
+    request = Request(claims_for(parse_names(NAME), max_holders), _NotingWait(write))
+    with make_hook(connection, lease=lease, force_stop=True) as hook, HeldLock(hook, request) as lock:
         # Not by SQL: a process's first hook.run() imports for half a second, which would look like a stuck lock.
-        yield hook._session().main_id
+        session = internals(hook).session()
+        write("holds", [session.main_id, session.marker_id, lock.fencing_token])
+        yield lock
 
 
 @contextmanager
-def _plain_lock(connection: str, lease: float) -> Iterator[int]:
+def _plain_lock(connection: str, lease: float, max_holders: int | None, write: Callable[..., None]) -> Iterator[None]:
     to = json.loads(connection)
     with closing(pymysql.connect(host=to["host"], port=to["port"], user=to["login"], password=to["password"])) as plain:
         cursor = plain.cursor()
@@ -41,13 +74,16 @@ def _plain_lock(connection: str, lease: float) -> Iterator[int]:
         if cursor.fetchone() != (1,):
             raise TimeoutError
         try:
-            yield plain.thread_id()
+            write("holds", [plain.thread_id(), 0, 0])
+            yield
         finally:
             with suppress(pymysql.Error):
                 cursor.execute("SELECT RELEASE_LOCK(%s)", [NAME])
 
 
-def contend(number: int, seed: str, connection: str, lease: float, plain: bool, journal: Path) -> None:
+def contend(number: int, seed: str, connection: str, lease: float, mode: str, journal: Path) -> None:
+    """:param mode: "ours", or one of the controls "plain" and "one too many"."""
+    os.environ[DELAY_VARIABLE] = str(lease)
     rng = random.Random(seed)
     fd = os.open(journal, os.O_WRONLY | os.O_APPEND)
     # The work forks when it sees this. A handler could not: os.fork() deadlocks if it is entered twice.
@@ -60,21 +96,51 @@ def contend(number: int, seed: str, connection: str, lease: float, plain: bool, 
         # process killed during its next attempt.
         is_long = rng.random() < {"thread pool": 0, "holding the GIL": 0.4}.get(style, 0.15)
         seconds = lease * 1.2 if is_long else rng.uniform(0.05, 0.3)
-        write("asked", [number, os.getpid(), style])
+        (max_holders,) = rng.choices(list(SHARING), list(SHARING.values()))
+        said, asked = {"plain": (1, 1), "one too many": (2, 3)}.get(mode, (max_holders, max_holders))
+        write("asked", [number, os.getpid(), style, said])
         try:
-            with (_plain_lock if plain else _our_lock)(connection, lease) as session:
-                write("holds", session)
-                _work(write, style, seconds, pools)
+            with (_plain_lock if mode == "plain" else _our_lock)(connection, lease, asked, write) as lock:
+                if style == "group" and lock:
+                    _lead(lock, write, seconds, journal.with_name(f"group-{number}"))
+                else:
+                    _work(write, style, seconds, pools)
                 write("done")
         except Exception as error:
             pools["thread pool"].submit(time.sleep, 0.01).result()
             write("ended", repr(error))
+            time.sleep(0.05)  # The server may be down.
             try:
                 pools["process pool"].submit(int).result()
             except BrokenExecutor:
                 pools["process pool"] = _process_pool()
         else:
             write("ended", "success")
+
+
+def _lead(lock: HeldLock, write: Any, seconds: float, orders: Path) -> None:
+    """Hold the lock for a member, as a group's hold task does, until that has taken its orders away."""
+    key = write.args[1]
+    proof = parse_name(f"proof.{key}")
+    with lock.hook.lock(proof.text):
+        orders.with_suffix(".part").write_text(json.dumps([key, describe_hold(lock, proof), seconds]))
+        orders.with_suffix(".part").rename(orders)
+        while orders.exists():
+            write("tick")
+            time.sleep(0.01)
+
+
+def serve_as_member(number: int, connection: str, lease: float, journal: Path) -> None:
+    """Work under one contender's holds. No fault is aimed at this process, so it has to stop by itself."""
+    os.environ[DELAY_VARIABLE] = str(lease)
+    fd, orders = os.open(journal, os.O_WRONLY | os.O_APPEND), journal.with_name(f"group-{number}")
+    while True:
+        until(orders.exists, math.inf)
+        key, hold, seconds = json.loads(orders.read_text())
+        request = Request(member_claims(hold), Wait(math.inf))
+        with suppress(LockError), make_hook(connection, lease=lease, force_stop=True) as hook, HeldLock(hook, request):
+            _work(partial(_write, fd, key), "alone", seconds, {})
+        orders.unlink()
 
 
 def _write(fd: int, hold: str, event: str, value: object = None) -> None:
@@ -104,8 +170,8 @@ def _become_a_child() -> None:
 
 
 def _tick(write: Callable[[str], None], seconds: float) -> None:
-    until = time.monotonic() + seconds
-    while time.monotonic() < until:
+    end = time.monotonic() + seconds
+    while time.monotonic() < end:
         write("tick")
         if _forks_due:
             _forks_due.clear()

@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any, Self
 from devstack import HOST, ROOT
 
 if TYPE_CHECKING:
+    from devstack.cluster import Cluster
     from devstack.servers import Server
 
 
@@ -30,7 +31,7 @@ class FaultyNetwork:
 
     host = HOST
 
-    def __init__(self, server: "Server", *, delay: float = 0, idle_timeout: float | None = None) -> None:
+    def __init__(self, server: "Server | Cluster", *, delay: float = 0, idle_timeout: float | None = None) -> None:
         self._arguments = [str(server.port), str(delay), str(idle_timeout or 0)]
 
     def __enter__(self) -> Self:

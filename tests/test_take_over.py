@@ -95,7 +95,7 @@ def take_over(cluster, fault, folder, monkeypatch, *, delay=DELAY, bodies=BODIES
             time.sleep(1)
             return {body: max(holder.ticks()) - started[body][0] for body, holder in holders.items()}
         for holder in holders.values():
-            until(lambda holder=holder: not holder.process.is_alive(), 120, "the old holder to end")
+            until(lambda holder=holder: not holder.process.is_alive(), DELAY + 20, f"{holder.name} to end")
             assert not (holder.folder / "outcome").exists() or holder.outcome().startswith("LockLostError")
         assert all(token > first_token for _, token in started.values())
         overlaps = {body.__name__: round(holder.last_tick() - started[body][0], 1) for body, holder in holders.items()}
