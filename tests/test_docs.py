@@ -1,8 +1,11 @@
 """The manual's code runs, and its links lead somewhere."""
 
 import importlib
+import os
 import re
 import runpy
+import subprocess
+import sys
 
 import pytest
 
@@ -30,11 +33,25 @@ def test_a_code_block_runs_and_uses_the_package(code, mysql, monkeypatch, tmp_pa
     from airflow.sdk import DAG
 
     monkeypatch.setenv("AIRFLOW_CONN_MYSQL_DEFAULT", mysql.connection_json())
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "billing.py").write_text(BLOCKS["README_0"])
     (tmp_path / "block.py").write_text(code)
     for value in runpy.run_path(str(tmp_path / "block.py")).values():
         if isinstance(value, DAG):
             value.validate()
     assert re.search("mysql_?lock", code)
+
+
+@pytest.mark.slow
+def test_the_recipes_unit_test_of_the_readmes_dag_passes_with_no_mysql(tmp_path):
+    dags = tmp_path / "dags"
+    dags.mkdir()
+    (dags / "billing.py").write_text(BLOCKS["README_0"])
+    (dags / "test_billing.py").write_text(next(code for code in BLOCKS.values() if "fake_locks" in code))
+    for command in (["airflow", "db", "migrate"], ["pytest", "test_billing.py"]):
+        env = os.environ | {"AIRFLOW_HOME": str(tmp_path)}
+        result = subprocess.run([sys.executable, "-m", *command], env=env, cwd=dags, capture_output=True, text=True)
+        assert not result.returncode, result.stdout[-3000:] + result.stderr[-3000:]
 
 
 @pytest.fixture(scope="module")
