@@ -146,6 +146,27 @@ class TestWithoutTriggerer:
     def test_more_runs_than_slots_end_with_a_name_each(self, stack, mysql):
         crowd(stack, mysql, "crowd", RUNS)
 
+    def test_two_slots_are_enough(self, stack, mysql):
+        mysql.sql(f"UPDATE {stack.database}.slot_pool SET slots = 2")
+        try:
+            crowd(stack, mysql, "crowd", 2)
+        finally:
+            mysql.sql(f"UPDATE {stack.database}.slot_pool SET slots = 128")
+
+    def test_runs_end_when_there_are_fewer_slots_than_airflow_knows_of(self, stack, mysql):
+        """As with Celery. Two schedulers that exist only in the database let the hold tasks take every slot."""
+        job = f"INSERT INTO {stack.database}.job (job_type, state, hostname, latest_heartbeat)"
+        for _ in range(2):
+            mysql.sql(f"{job} VALUES ('SchedulerJob', 'running', 'absent', NOW() + INTERVAL 2 DAY)")
+        stack.pause("crowd")
+        runs = [Case(stack, mysql).start("crowd") for _ in range(RUNS)]
+        stack.pause("crowd", False)
+        try:
+            assert [run.wait(1500) for run in runs] == ["success"] * RUNS
+        finally:
+            mysql.sql(f"DELETE FROM {stack.database}.job WHERE hostname = 'absent'")
+        assert any("gives its lock and its slot back" in run.log(HOLD) for run in runs)
+
     def test_nested_groups_leave_a_slot_for_each_level(self, stack, mysql):
         cases = [Case(stack, mysql) for _ in range(3)]
         all_end(stack, mysql, [case.start("crowd_nested") for case in cases])

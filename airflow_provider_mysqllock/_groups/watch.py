@@ -23,10 +23,13 @@ _TICK = 0.05
 _POLL, _QUICK_POLL = 1.0, 0.1
 """Seconds between two counts of the unfinished members. The quick one is for a group that is about to end."""
 _FEW = 2
+"""With no more unfinished members than these, the group is about to end."""
 _REVIEW = 2
 """Seconds between two closer looks at the states, while no member has a marker."""
 _CHILD_POLL = 5
-_CROWDED_AFTER = 5
+"""Seconds between two looks for the DAG runs that members have triggered."""
+_CROWDED_AFTER = 3
+"""Seconds that members have been seen to get no slot, before waiters are asked for theirs."""
 _PATIENCE, _QUEUED_PATIENCE = 15, 120
 """Seconds that a group may take to begin, before a random factor of up to 2. A queued member may wait for a pod."""
 
@@ -46,7 +49,6 @@ class Watch:
         self._left = -1
         self._begun = self._at_work = self._crowded = False
         self._busy_at = self._reviewed_at = self._children_at = time.monotonic()
-        """When the group was last seen to be busy, and when two of the looks were last taken."""
         self._starved_since: float | None = None
         self._children: set[tuple[str, str]] = set()
 
@@ -123,7 +125,7 @@ class Watch:
         """While members get no slot, tell the tasks that wait for any lock on this server to give theirs up."""
         now = time.monotonic()
         self._starved_since = (self._starved_since or now) if starved else None
-        crowded = now - (self._starved_since or now) >= _CROWDED_AFTER - _REVIEW
+        crowded = now - (self._starved_since or now) >= _CROWDED_AFTER
         if crowded and not self._crowded:
             log.warning(
                 "Group %r holds its lock, but its tasks get no worker slot. Check parallelism, max_active_tasks, "

@@ -32,7 +32,7 @@ _HELPER_ARGS: dict[str, Any] = {
 """Overrides for the ``default_args`` that are meant for tasks which do work."""
 
 GATE_RETRIES: dict[str, Any] = {"retries": 3, "retry_delay": timedelta(seconds=10), "on_retry_callback": None}
-"""The gate only looks, so a mishap of its own is no reason to fail the group."""
+"""The gate does no work, so an error of its own is no reason to fail the group."""
 
 
 def helper_arguments(group: TaskGroup, role: str) -> dict[str, Any]:
@@ -66,13 +66,13 @@ def connect(group: TaskGroup, members: Tasks, outside: Tasks, hold: Any, gate: A
     """
     roots = [member for member in members.values() if members.keys().isdisjoint(member.upstream_task_ids)]
     before = _ancestry(outside.values()).values()
-    # A member that is left out waits for the lock by itself. A branch follows all that comes after its pick, so
-    # near one the gate must not give a member new ancestors.
+    # The scheduler holds back the members that get no edge from the gate. A branch spares every task that comes after
+    # the one it picks, so after a branch the gate must not give a member new ancestors.
     gated = [root for root in roots if root.trigger_rule in _UNMOVED_BY_SUCCESS]
     if any(map(airflow.is_branching, before)):
         gated = [root for root in gated if outside.keys() <= _ancestry([root]).keys()]
     if outside:
-        # Helpers that share the members' fate come back with them when the failed tasks are cleared.
+        # An outside failure may fail the helpers only if it fails every member and the run in any case.
         shared_fate = _any_failure_stops_all(outside, members, roots) and _fail_the_run(members)
         hold.trigger_rule = gate.trigger_rule = TriggerRule.NONE_FAILED if shared_fate else TriggerRule.ALL_DONE
         _follow_outside(group, outside, _partly_short_circuited(before, members), [hold, gate])
@@ -80,11 +80,14 @@ def connect(group: TaskGroup, members: Tasks, outside: Tasks, hold: Any, gate: A
     gate.set_downstream(gated)
 
 
-def _follow_outside(group: TaskGroup, outside: Tasks, unlinked: Collection[str], helpers: list[Any]) -> None:
-    """:param unlinked: tasks that get no edge. The hold task looks for itself whether they have ended."""
+def _follow_outside(group: TaskGroup, outside: Tasks, without_edge: Collection[str], helpers: list[Any]) -> None:
+    """Put the helpers after the outside tasks.
+
+    :param without_edge: tasks that get no edge. The hold task looks for itself whether they have ended.
+    """
     for number, task in enumerate(outside.values(), 1):
-        # As a leaf it fails the run, which it would no longer do with a helper after it.
-        if task.task_id in unlinked or airflow.decides_the_run(task):
+        # The failure of a leaf fails the run. With a helper after it, the task would no longer be a leaf.
+        if task.task_id in without_edge or airflow.decides_the_run(task):
             continue
         last = task
         # A branch skips each direct downstream task that it did not pick, and a setup allows them only one rule.
@@ -97,7 +100,7 @@ def _follow_outside(group: TaskGroup, outside: Tasks, unlinked: Collection[str],
 def _follow_past(group: TaskGroup, members: Tasks, helpers: list[Any]) -> None:
     """Keep a run from holding the lock while it waits for an earlier run that needs it."""
     if waiting := [member for member in members.values() if member.depends_on_past]:
-        # It runs once the tasks directly after it have succeeded, or were skipped, in the run before.
+        # This empty task runs once the tasks directly after it have succeeded, or were skipped, in the run before.
         arguments = helper_arguments(group, "lock_after_past")
         arguments.update(wait_for_downstream=True, ignore_first_depends_on_past=True)
         past = EmptyOperator(**arguments)
@@ -105,7 +108,10 @@ def _follow_past(group: TaskGroup, members: Tasks, helpers: list[Any]) -> None:
 
 
 def _partly_short_circuited(before: Iterable[Any], members: Tasks) -> set[str]:
-    """Short circuits that spare a member, and what comes after them: they would skip the helpers with the rest."""
+    """The short circuits that come before only some members, and the tasks after them.
+
+    With an edge from one of these, the helpers would be skipped although other members have to run.
+    """
     reaches = (
         {task.task_id, *task.get_flat_relative_ids(upstream=False)}
         for task in before
