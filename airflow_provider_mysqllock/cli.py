@@ -29,7 +29,7 @@ def _command(name: str, function: str, description: str, *args: Arg) -> ActionCo
 def get_cli_commands() -> list[GroupCommand]:
     commands = (
         _command("list", "locks.list_locks", "List the locks, with their holders and waiters", _CONN_ID),
-        _command("show", "locks.show_lock", "Show one lock, and how to end its holder safely", _NAME, _CONN_ID),
+        _command("show", "locks.show_lock", "Show one lock, and how to end its holders safely", _NAME, _CONN_ID),
         _command("check", "check.check", "Prove by trial that locks on connections exclude each other", _CONN_IDS),
     )
     return [GroupCommand(name="mysqllock", help="Inspect MySQL named locks", subcommands=commands)]

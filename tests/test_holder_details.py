@@ -11,11 +11,13 @@ import threading
 import pytest
 from markdown_it import MarkdownIt
 
+from airflow_provider_mysqllock._airflow.metadata import TaskRow
+from airflow_provider_mysqllock._airflow.record import Record
 from airflow_provider_mysqllock._core.lock import holders, survey, waiting
 from airflow_provider_mysqllock._core.lock.names import parse_name
 from airflow_provider_mysqllock._monitor.notes import with_skips
 from airflow_provider_mysqllock._tasks import publisher as _publisher
-from airflow_provider_mysqllock._values.holder import duration
+from airflow_provider_mysqllock._values.holder import TaskIdentity, duration
 from airflow_provider_mysqllock.errors import LockBusyError
 from airflow_provider_mysqllock.hooks import MySqlLockHook
 from devstack import servers
@@ -73,7 +75,7 @@ def test_a_survey_reads_more_locks_than_one_query_takes(hook, server, lock_name)
     names = [parse_name(f"{lock_name}.{n}'é") for n in range(1200)]
     with server.connect() as other, survey.connect(hook._endpoint(), 30) as wire:
         other.query("DO " + ",".join(f"GET_LOCK({name.sql},0)" for name in names[::2]))
-        assert [claim.name for claim in survey.claims(wire, names).values()] == [other.thread_id(), None] * 600
+        assert [one.owner for one in survey.usage(wire, names).values()] == [other.thread_id(), None] * 600
         assert survey.listed_names(wire) is None
 
 
@@ -84,8 +86,8 @@ def test_mariadb_lists_every_lock_once_its_performance_schema_is_on(mariadb, mak
         other.query("DO GET_LOCK(' Padded 🔒', 0)")
         with survey.connect(MySqlLockHook(make_conn(server, user="admin"))._endpoint(), 30) as wire:
             other.query("DO GET_LOCK(' Padded ', 0)")
-            claims = survey.claims(wire, survey.listed_names(wire))
-            assert {name.text: claim.name for name, claim in claims.items()}[" Padded "] == other.thread_id()
+            usage = survey.usage(wire, survey.listed_names(wire))
+            assert {name.text: one.owner for name, one in usage.items()}[" Padded "] == other.thread_id()
             server.sql("UPDATE performance_schema.setup_instruments SET ENABLED='NO' WHERE NAME LIKE '%/mdl'")
             other.query("DO RELEASE_ALL_LOCKS(), GET_LOCK('unseen', 0)")
             assert survey.listed_names(wire) is None
@@ -95,19 +97,21 @@ def test_mariadb_lists_every_lock_once_its_performance_schema_is_on(mariadb, mak
     "text", ["[x](y)", "<img src=x onerror=alert(1)>", "`a`` **b**", "http://x.example", "a\n\n# b"]
 )
 def test_a_name_in_a_note_renders_as_its_own_text(text):
-    _, line, _ = MarkdownIt().parse(with_skips("", {"t": text}))
-    assert [(part.type, part.content) for part in line.children[2:]] == [
-        ("text", ": "),
-        ("code_inline", " ".join(text.split())),
-    ]
+    _, line, _ = MarkdownIt().parse(with_skips("", [skip(text)]))
+    assert [part.content for part in line.children if part.type == "code_inline"] == ["t", " ".join(text.split())]
+    assert [part.attrs["href"] for part in line.children if part.attrs] == ["/plugin/locks?dag_id=d&run_id=r"]
 
 
-def test_a_note_gains_a_task_once_and_only_what_fits():
-    once = with_skips("Mine.", {"a": "first"})
-    assert with_skips(once, {"a": "again"}) == once == "Mine.\n\nSkipped `a`: `first`"
-    full = with_skips("x" * 500, dict.fromkeys("abc", "y" * 5000))
-    assert full.startswith("x" * 500)
-    assert (full.count("Skipped"), len(full) <= 1000) == (1, True)
+def skip(name):
+    record = Record("skipped", 0, 1, "c", (name,))
+    return TaskRow(TaskIdentity("d", "t", "r", -1, 1), "skipped", False, None, 0, 0, record, (parse_name(name),))
+
+
+def test_a_note_gains_only_what_fits():
+    assert with_skips("x" * 990, [skip("n")]) == "x" * 990
+    assert with_skips("x" * 900, [skip("y" * 1000)]).endswith(
+        "x\n\n[A task was skipped](/plugin/locks?dag_id=d&run_id=r)"
+    )
 
 
 def test_a_fork_waits_for_the_record_and_starting_a_program_does_not(monkeypatch):

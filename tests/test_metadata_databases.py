@@ -5,97 +5,36 @@ The tables are Airflow's own and the rows are written here. To add Postgres, ins
 """
 
 import logging
-import os
 import subprocess
 import sys
 import threading
-import time
-import uuid
 from concurrent.futures import ThreadPoolExecutor
-from datetime import UTC, datetime
 from types import SimpleNamespace
 
 import pytest
+import records
 import sqlalchemy as sa
-from airflow import settings
 from airflow.listeners import hookimpl
 from airflow.listeners.listener import get_listener_manager
-from airflow.models import import_all_models
-from airflow.models.base import Base
 from airflow.models.dagrun import DagRun, DagRunNote
 from airflow.utils.sqlalchemy import prohibit_commit
-from sqlalchemy.orm import scoped_session, sessionmaker
 
-from airflow_provider_mysqllock._airflow import metadata
-from airflow_provider_mysqllock._airflow.record import XCOM_KEY
+from airflow_provider_mysqllock._airflow import metadata, teams
 from airflow_provider_mysqllock._core.lock.names import parse_name
-from airflow_provider_mysqllock._monitor.overview import connections, gather
+from airflow_provider_mysqllock._monitor.notes import note_skips
+from airflow_provider_mysqllock._monitor.overview import connections, gather, history
 from devstack.wait import until
 
-POSTGRES_URL = os.environ.get("TEST_POSTGRES_URL")
-WITH_ROW_LOCKS = [pytest.param("mysql", marks=pytest.mark.slow), *(["postgres"] if POSTGRES_URL else [])]
+WITH_ROW_LOCKS = [pytest.param("mysql", marks=pytest.mark.slow), *(["postgres"] if records.POSTGRES_URL else [])]
 on_each = pytest.mark.parametrize("engine", ["sqlite", *WITH_ROW_LOCKS], indirect=True)
-LINE = "Skipped `work`: `Busy.`"
+SKIP = {"since": 1_775_034_000, "holder": {"connection_id": 7}}
+
+engine, db = records.engine, records.db
 
 
-@pytest.fixture(scope="module")
-def engine(request, tmp_path_factory):
-    kind = getattr(request, "param", "sqlite")
-    if kind == "mysql":
-        server, name = request.getfixturevalue("mysql"), f"metadata_{uuid.uuid4().hex[:8]}"
-        server.sql(f"CREATE DATABASE {name} COLLATE utf8mb3_bin")
-        url = f"mysql+pymysql://admin:{server.passwords['admin']}@{server.host}:{server.port}/{name}"
-        engine = sa.create_engine(url, isolation_level="READ COMMITTED")
-    else:
-        engine = sa.create_engine(
-            POSTGRES_URL if kind == "postgres" else f"sqlite:///{tmp_path_factory.mktemp('db')}/db"
-        )
-    import_all_models()
-    Base.metadata.create_all(engine)
-    yield engine
-    engine.dispose()
-
-
-@pytest.fixture
-def db(engine, monkeypatch):
-    sessions = sessionmaker(engine, autoflush=False, expire_on_commit=False)  # As Airflow makes them.
-    monkeypatch.setattr(settings, "Session", scoped_session(sessions))
-    monkeypatch.setattr(settings, "NonScopedSession", sessions)
-    tables = Base.metadata.tables
-
-    def add(table, **values):
-        with engine.begin() as database:
-            return database.execute(tables[table].insert().values(values)).inserted_primary_key[0]
-
-    def task(state, told, *, dag_id="dag", note=None, columns={}, **record):  # noqa: B006
-        """A run with one task that has left a record. Returns the run's id and the task's key."""
-        now = datetime.now(UTC)
-        run = {"dag_id": dag_id, "run_id": uuid.uuid4().hex}
-        id_ = add("dag_run", **run, run_type="manual", state="running", run_after=now, log_template_id=template)
-        times = {"start_date": now, "last_heartbeat_at": now, "end_date": None if state == "running" else now}
-        key = {**run, "task_id": "work"}
-        task_id = add("task_instance", **key, **times, **columns, state=state, try_number=1, pool="default_pool")
-        base = {"state": told, "since": time.time(), "try_number": 1, "conn_id": "c", "names": ["n"], "reason": "Busy."}
-        xcom = {"key": XCOM_KEY, "value": [base | record]}
-        if "xcom_v2" in tables:
-            add("xcom_v2", task_instance_id=task_id, **xcom)
-        else:
-            add("xcom", dag_run_id=id_, map_index=-1, **key, **xcom)
-        if note:
-            add("dag_run_note", dag_run_id=id_, content=note)
-        return SimpleNamespace(id=id_, key=key | {"map_index": -1})
-
-    def state_and_note(run):
-        with sessions() as session:
-            found = session.get(DagRun, run.id)
-            return found.state, found.note
-
-    template = add("log_template", filename="", elasticsearch_id="")
-    yield SimpleNamespace(sessions=sessions, add=add, task=task, state_and_note=state_and_note)
-    with engine.begin() as database:
-        for table in ("xcom_v2", "xcom", "dag_run_note", "task_instance", "dag_run", "connection", "team"):
-            if table in tables:
-                database.execute(tables[table].delete())
+def line(run):
+    page = f"/plugin/locks?dag_id=dag&run_id={run.key['run_id']}"
+    return f"Skipped `work` at 2026-04-01 09:00:00 UTC: lock `n` was held by [MySQL connection 7]({page})."
 
 
 def end(db, run, meanwhile=lambda session, dag_run: None):
@@ -111,16 +50,16 @@ def end(db, run, meanwhile=lambda session, dag_run: None):
 @on_each
 @pytest.mark.parametrize("note", [None, "Mine."])
 def test_a_run_that_ends_gains_its_skips_once(db, note):
-    run = db.task("skipped", "skipped", note=note)
+    run = db.task("skipped", "skipped", note=note, **SKIP)
     for _ in range(2):
         end(db, run)
-        assert db.state_and_note(run) == ("success", f"{note}\n\n{LINE}" if note else LINE)
+        assert db.state_and_note(run) == ("success", f"{note}\n\n{line(run)}" if note else line(run))
 
 
 @on_each
 @pytest.mark.parametrize("note", [None, "Old."])
 def test_a_note_that_comes_with_marking_the_run_is_kept(db, note):
-    run = db.task("skipped", "skipped", note=note)
+    run = db.task("skipped", "skipped", note=note, **SKIP)
 
     def write(session, dag_run):
         if note:
@@ -129,7 +68,50 @@ def test_a_note_that_comes_with_marking_the_run_is_kept(db, note):
             dag_run.note = ("New.", "someone")
 
     end(db, run, write)
-    assert db.state_and_note(run) == ("success", f"New.\n\n{LINE}")
+    assert db.state_and_note(run) == ("success", f"New.\n\n{line(run)}")
+
+
+@on_each
+def test_the_note_covers_every_mapped_instance_and_leads_to_the_holder(db):
+    holder = {"dag_id": "other", "task_id": "load", "run_id": "a (b)", "map_index": -1, "try_number": 2}
+    seen = SKIP | {"holder": {"connection_id": 7, "task": holder}}
+    for index, name in enumerate(["acme", "globex", "acme"]):
+        run = db.task("skipped", "skipped", run_id="one", map_index=index, names=[name], **seen)
+    end(db, run)
+    link = "[`other.load`](/dags/other/runs/a%20%28b%29/tasks/load?try_number=2)"
+    assert db.state_and_note(run)[1].split("\n\n") == [
+        f"Skipped `work[0, 2]` at 2026-04-01 09:00:00 UTC: lock `acme` was held by {link}.",
+        f"Skipped `work[1]` at 2026-04-01 09:00:00 UTC: lock `globex` was held by {link}.",
+    ]
+
+
+@on_each
+def test_skips_that_do_not_fit_in_the_note_are_behind_a_link(db):
+    for index in range(12):
+        run = db.task("skipped", "skipped", run_id="one", map_index=index, names=[f"n{index}"], **SKIP)
+    for _ in range(2):
+        end(db, run)
+        *lines, last = (note := db.state_and_note(run)[1]).split("\n\n")
+        assert last == "[All 12 skipped tasks](/plugin/locks?dag_id=dag&run_id=one)"
+        assert (len(lines), len(note) <= 1000) == (7, True)
+
+
+@on_each
+def test_a_skipped_member_gets_a_link_that_leads_to_its_groups_lock(db):
+    db.task("skipped", "skipped", run_id="one", **SKIP)
+    member, _ = (db.task("skipped", None, run_id="one", task_id=task_id) for task_id in ("member", "plain"))
+    links = {"member": ["Locks"], "plain": []}
+    dag = SimpleNamespace(tasks=[SimpleNamespace(task_id=key, extra_links=value) for key, value in links.items()])
+    for _ in range(2):
+        with db.sessions() as session, prohibit_commit(session) as guard:
+            dag_run = session.get(DagRun, member.id)
+            dag_run.dag = dag
+            note_skips(dag_run)
+            guard.commit()
+    with db.sessions() as session:
+        stored = dict(session.execute(sa.select(metadata.TI.task_id, metadata.xcom_value("_link_MySqlLockLink"))).all())
+    assert stored == {"member": "/plugin/locks?dag_id=dag&run_id=one&task_id=member", "plain": None, "work": None}
+    assert gather([], task=member.key).focus == ["n"]
 
 
 @on_each
@@ -165,7 +147,7 @@ def test_an_error_in_the_schedulers_own_changes_reaches_the_scheduler(db):
 @pytest.mark.parametrize("engine", WITH_ROW_LOCKS, indirect=True)
 @pytest.mark.parametrize("note", [None, "Old."])
 def test_the_scheduler_does_not_wait_for_someone_who_edits_the_note(db, note):
-    run = db.task("skipped", "skipped", note=note)
+    run = db.task("skipped", "skipped", note=note, **SKIP)
     edit = sa.update(DagRunNote).where(DagRunNote.dag_run_id == run.id) if note else sa.insert(DagRunNote)
 
     def notify():
@@ -245,11 +227,91 @@ def test_a_teams_connection_is_read(db, mysql, monkeypatch):
     assert gather(["theirs"]).servers[0].error is None
 
 
+def test_teams_connections_outside_the_database_are_read_each_for_its_own_tasks(db, mysql, mariadb, monkeypatch):
+    monkeypatch.setenv("AIRFLOW__CORE__MULTI_TEAM", "True")
+    db.add("team", name="billing")
+    monkeypatch.setenv("AIRFLOW_CONN__BILLING___THEIRS", mysql.connection_json())
+    assert [(server.team, server.error) for server in gather(["theirs"]).servers] == [("billing", None)]
+
+    db.add("team", name="sales")
+    monkeypatch.setenv("AIRFLOW_CONN__SALES___THEIRS", mariadb.connection_json())
+    monkeypatch.setenv("AIRFLOW_CONN_COMMON", mysql.connection_json())
+    for team in ("billing", "sales"):
+        db.add("dag_bundle", name=team)
+        db.add("dag_bundle_team", dag_bundle_name=team, team_name=team)
+        db.dag(f"{team}_dag", bundle=team)
+        for conn_id in ("theirs", "common"):
+            db.task("deferred", "deferred", dag_id=f"{team}_dag", conn_id=conn_id)
+    locks = gather(["theirs", "common"]).locks
+    assert {(lock.conn_id, lock.team): [one.task.dag_id for one in lock.waiters] for lock in locks} == {
+        ("theirs", "billing"): ["billing_dag"],
+        ("theirs", "sales"): ["sales_dag"],
+        ("common", None): ["billing_dag", "sales_dag"],
+    }
+
+
+def lanes(*args, may_read_dag=lambda dag_id: True, **kwargs):
+    found = history.read(may_read_dag, *args, **kwargs)
+    return {(one.name, lane.dag_id): lane for one in found.timelines for lane in one.lanes}
+
+
+@on_each
+def test_the_history_counts_each_tasks_skips_since_its_work_last_ran(db):
+    db.past("skipped", 500, dag_id="job")
+    db.past("holding", 400, 390, dag_id="job", waited=30)
+    db.past("holding", 350, 50, dag_id="other", lost=True)
+    for ago in (300, 200, 100):
+        for index in range(2):
+            db.past("skipped", ago, dag_id="job", run_id=f"run{ago}", map_index=index, names=["N"[:index] or "n"])
+    db.past("member", 340, 60, dag_id="member")
+    db.past("holding", 90_000, 89_000, dag_id="long_ago")
+    job, other = lanes(24).values()
+    assert (job.skipped_in_a_row, job.last_ran) == (3, db.now - 390)
+    assert [event.kind for event in job.events] == ["skipped", "held", *["skipped"] * 6]
+    assert job.events[1].asked == db.now - 430
+    assert [(event.kind, event.until) for event in other.events] == [("lost", db.now - 50)]
+    assert list(lanes(1, db.now - 89_500)) == [("n", "long_ago")]
+
+
+@on_each
+def test_the_history_says_how_far_back_it_has_read_and_goes_on_from_there(db, monkeypatch):
+    monkeypatch.setattr(metadata, "RECENT_TASKS", 2)
+    for ago in (400, 300, 200, 100):
+        db.past("holding", ago + 10, ago, dag_id=f"dag{ago}")
+    edge = history.read(bool, 1).complete_since
+    assert (edge, list(lanes(1))) == (pytest.approx(db.now - 300, abs=1e-3), [("n", "dag100"), ("n", "dag200")])
+    assert list(lanes(1, edge + 1)) == [("n", "dag300"), ("n", "dag400")]
+
+
+def test_the_history_hides_what_the_user_may_not_read(db):
+    db.past("holding", 20, 10, dag_id="secret", names=["n", "secret.name"])
+    db.past("skipped", 15)
+    found = history.read(lambda dag_id: dag_id != "secret", 1)
+    assert "secret" not in repr(found)
+    assert (found.total, [lane.dag_id for lane in found.timelines[0].lanes]) == (1, ["dag", None])
+
+
+@pytest.mark.parametrize(
+    ("stored", "event"),
+    [
+        ({"sessions": [4, 5], "tag": "mysqllock:run:1:4", "holder": None, "reason": ""}, ("held", -9, -9, 0)),
+        ({"max_holders": None, "asked": -20, "until": -5, "lost": True}, ("lost", -20, -9, -5)),
+        ({"state": "failed", "asked": -20, "reason": "Busy."}, ("failed", -20, -9, -9)),
+    ],
+    ids=["0.1", "0.2", "0.2-failed"],
+)
+def test_a_stored_record_of_each_release_opens(db, stored, event):
+    times = {key: db.now + stored[key] for key in ("asked", "until") if key in stored}
+    db.task("success", "holding", since=db.now - 9, record=stored | times, ended=db.now)
+    ((found,),) = (lane.events for lane in lanes(1).values())
+    assert (found.kind, *(round(at - db.now) for at in (found.asked, found.since, found.until))) == event
+
+
 def test_an_error_with_no_text_is_not_taken_for_a_server_with_no_locks(db, monkeypatch):
-    def refuse(conn_id):
+    def refuse(conn_id, team):
         raise PermissionError
 
-    monkeypatch.setattr(metadata, "connection", refuse)
+    monkeypatch.setattr(teams, "connection", refuse)
     (server,) = gather(["refused"], name=parse_name("n")).servers
     assert server.error == "PermissionError"
 
@@ -262,14 +324,14 @@ def test_a_refused_password_is_not_shown(db, mysql, monkeypatch):
 
 
 def test_a_secrets_backend_that_hangs_keeps_few_threads_and_is_read_again_later(db, held, monkeypatch):
-    asked, answer, look_up = [], threading.Event(), metadata.connection
+    asked, answer, look_up = [], threading.Event(), teams.connection
 
-    def slowly(conn_id):
+    def slowly(conn_id, team):
         asked.append(conn_id)
         answer.wait()
-        return look_up(conn_id)
+        return look_up(conn_id, team)
 
-    monkeypatch.setattr(metadata, "connection", slowly)
+    monkeypatch.setattr(teams, "connection", slowly)
     try:
         with monkeypatch.context() as impatient:
             impatient.setattr("airflow_provider_mysqllock._monitor.overview._DEADLINE", 0.01)
@@ -285,7 +347,7 @@ def test_a_secrets_backend_that_hangs_does_not_keep_a_command_from_exiting():
     script = """
 import threading
 from airflow_provider_mysqllock._monitor import overview
-overview.metadata.connection = lambda conn_id: threading.Event().wait()
-print(overview._ask_all([], {"hung": []}))
+overview.connections.teams.connection = lambda conn_id, team: threading.Event().wait()
+print(overview._ask_all(["hung"], [], [], None))
 """
     assert "did not answer" in subprocess.check_output([sys.executable, "-c", script], text=True, timeout=60)

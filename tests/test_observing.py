@@ -8,9 +8,12 @@ import re
 import socket
 import threading
 from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
+from datetime import UTC, datetime
 from types import SimpleNamespace
 from urllib.parse import urlsplit
+from zoneinfo import ZoneInfo
 
+import browsers
 import httpx
 import pytest
 import yaml
@@ -20,7 +23,7 @@ from devstack import HOST, ROOT, browser
 from devstack.airflow import AirflowStack
 from devstack.network import FaultyNetwork
 from devstack.runs import checked
-from devstack.servers import NotInstalledError, free_port
+from devstack.servers import free_port
 from devstack.wait import until
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
@@ -29,7 +32,7 @@ IMG = "<img src=x onerror=alert(1)>"
 LINK = "[x](y)"
 NAMES = {"mysql": IMG, "mariadb": LINK}
 on_both = pytest.mark.parametrize("conn", NAMES)
-expect.set_options(timeout=90_000)
+chromium = browsers.chromium
 
 
 @pytest.fixture(scope="module")
@@ -108,6 +111,12 @@ def lock_named(client, name):
     return next((lock for lock in overview(client)["locks"] if lock["name"] == name), None)
 
 
+def events(stack, run):
+    timelines = checked(stack.api.get("/mysqllock/api/history"))["timelines"]
+    found = (event for timeline in timelines for lane in timeline["lanes"] for event in lane["events"])
+    return [event for event in found if event["task"]["run_id"] == run.run_id]
+
+
 def start(stack, dag_id, conn, lock, run_id=None, **fields):
     return stack.trigger(dag_id, {"lock": lock, "conn": conn}, dag_run_id=run_id or f"{dag_id}.{conn}", **fields)
 
@@ -131,25 +140,38 @@ def scene(stack, mysql):
     with mysql.connect(user="nogrants") as foreign:
         foreign.query("DO GET_LOCK('cron.job', 0), GET_LOCK('Only.Foreign', 0)")
         waiters = {conn: start(stack, "observed_waiter", conn, name) for conn, name in NAMES.items()}
+        secret.until(lambda: lock_named(stack.api, IMG)["waiters"], 300)
         deferred = start(stack, "observed_deferred", "mysql", IMG)
         skippers = {conn: start(stack, "observed_skipper", conn, name, note="Mine.") for conn, name in NAMES.items()}
         skippers["secret"] = start(stack, "observed_holder", "mysql", "shared.with.secret", "behind_secret")
         skippers["foreign"] = start(stack, "observed_holder", "mysql", "cron.job", "behind_foreign")
-        for run in (*skippers.values(), broken):
+        group = start(stack, "observed_skipped_group", "mysql", "cron.job")
+        quick = start(stack, "observed_quick", "mysql", "quick")
+        for run in (*skippers.values(), broken, group, quick):
             run.wait(300)
         deferred.wait_task("work", "deferred", timeout=300)
         unlisted.until(lambda: overview(stack.api)["unlisted"])
         deferred.until(lambda: sum(len(lock["waiters"]) for lock in overview(stack.api)["locks"]) == 3, 300)
-        yield SimpleNamespace(holders=holders, waiters=waiters, deferred=deferred, skippers=skippers, foreign=foreign)
+        yield SimpleNamespace(
+            holders=holders,
+            waiters=waiters,
+            deferred=deferred,
+            skippers=skippers,
+            foreign=foreign,
+            group=group,
+            quick=quick,
+        )
 
 
 @pytest.fixture(scope="module")
-def page(stack, scene):
-    try:
-        with browser.logged_in(stack, "admin") as page:
-            yield page
-    except NotInstalledError as error:
-        pytest.skip(str(error))
+def page(chromium, stack, scene):
+    return browser.log_in(chromium, stack, "admin", timezone_id="UTC")
+
+
+@pytest.fixture(params=["dark", "light"])
+def theme(request, page):
+    page.evaluate("theme => localStorage.setItem('theme', theme)", request.param)
+    return request.param
 
 
 def locks_frame(page):
@@ -158,6 +180,18 @@ def locks_frame(page):
 
 def rows(page, section, name):
     return locks_frame(page).locator(f"#{section} tbody").filter(has_text=name)
+
+
+def click_locks(page, run, task_id):
+    """Follow a task's link, and return the tab that shows the page."""
+    page.goto(f"/dags/{run.dag_id}/runs/{run.run_id}/tasks/{task_id}/details")
+    page.locator(f"a[href*='task_id={task_id}']", has_text="Locks").click()
+
+    def opened():  # Airflow 3.2 opens a tab, and 3.4 does not.
+        page.wait_for_timeout(50)  # Playwright learns of tabs only during its own calls.
+        return next((tab for tab in page.context.pages if "/plugin/locks" in tab.url), None)
+
+    return until(opened, 90)
 
 
 def expect_log_of(page, run):
@@ -178,8 +212,8 @@ def test_the_api_has_the_holder_that_the_server_has_and_its_waiters(request, sta
         "map_index": -1,
         "try_number": 1,
     }
-    expected = {(scene.waiters[conn].run_id, False)} | ({(scene.deferred.run_id, True)} if conn == "mysql" else set())
-    assert {(waiter["task"]["run_id"], waiter["deferred"]) for waiter in lock["waiters"]} == expected
+    expected = [(scene.waiters[conn].run_id, False, 1), *[(scene.deferred.run_id, True, 2)] * (conn == "mysql")]
+    assert [(one["task"]["run_id"], one["deferred"], one["place"]) for one in lock["waiters"]] == expected
     assert all(waiter["since"] > holder["since"] for waiter in lock["waiters"])
 
 
@@ -199,14 +233,22 @@ def test_the_note_keeps_what_was_there_and_gains_each_skip_as_text(page, scene, 
     run = scene.skippers[conn]
     first, *lines = run.note.split("\n\n")
     assert first == "Mine."
-    assert scene.skippers["foreign"].note.startswith("Skipped `work`: `Lock 'cron.job' is held by MySQL connection")
-    assert sorted(line.split(" is held by ")[0] for line in lines) == [
-        f"Skipped `{task}`: `Lock '{NAMES[conn]}'" for task in ("sibling", "work")
+    when = r"at \d{4}-\d\d-\d\d [\d:]{8} UTC"
+    foreign = rf"Skipped `work` {when}: lock `cron.job` was held by \[MySQL connection {scene.foreign.thread_id()}\]"
+    assert re.match(foreign, scene.skippers["foreign"].note)
+    assert [re.sub(when, "then", line).split(" was held by ")[0] for line in lines] == [
+        f"Skipped `{task}` then: lock `{NAMES[conn]}`" for task in ("sibling", "work")
     ]
     page.goto(f"/dags/{run.dag_id}/runs/{run.run_id}")
     page.get_by_role("button", name=re.compile("^(Note|Edit note)$")).first.click()
-    expect(page.locator("code").filter(has_text=f"Lock '{NAMES[conn]}' is held by").first).to_be_attached()
+    expect(page.locator("code").filter(has_text=NAMES[conn]).first).to_be_attached()
     expect(page.locator("img[src=x], a[href=y]")).to_have_count(0)
+
+    # Stock MariaDB does not tell a task who the holder is, so there the link leads to the page, which knows.
+    page.goto(page.locator("p", has_text="was held by").locator("a").first.get_attribute("href"))
+    if conn == "mariadb":
+        rows(page, "skips", LINK).get_by_role("link", name="observed_holder.work").first.click()
+    expect_log_of(page, scene.holders[conn])
 
 
 def test_the_page_shows_holders_and_waiters_as_text_and_leads_to_their_logs(page, stack, scene):
@@ -235,14 +277,7 @@ def test_the_page_shows_holders_and_waiters_as_text_and_leads_to_their_logs(page
 @pytest.mark.parametrize("kind", ["waiters", "skippers"])
 def test_two_clicks_lead_from_a_stuck_or_skipped_task_to_the_holders_log(page, scene, conn, kind):
     run = getattr(scene, kind)[conn]
-    page.goto(f"/dags/{run.dag_id}/runs/{run.run_id}/tasks/work/details")
-    page.locator("a[href*='task_id=work']", has_text="Locks").click()
-
-    def opened():  # Airflow 3.2 opens a tab, and 3.4 does not.
-        page.wait_for_timeout(50)  # Playwright learns of tabs only during its own calls.
-        return next((tab for tab in page.context.pages if "/plugin/locks" in tab.url), None)
-
-    tab = until(opened, 90)
+    tab = click_locks(page, run, "work")
     expect(locks_frame(tab).locator("#live .name")).to_have_text([NAMES[conn]])
     section = "live" if kind == "waiters" else "skips"
     rows(tab, section, NAMES[conn]).get_by_role("link", name="observed_holder.work").first.click()
@@ -251,19 +286,65 @@ def test_two_clicks_lead_from_a_stuck_or_skipped_task_to_the_holders_log(page, s
         tab.close()
 
 
-def test_the_page_filters_by_name_and_follows_the_theme(page):
-    for theme in ("dark", "light"):
-        page.evaluate("theme => localStorage.setItem('theme', theme)", theme)
+def test_the_page_follows_airflows_theme_and_time_zone(page, stack, theme):
+    page.evaluate("localStorage.removeItem('timezone')")
+    page.goto("/plugin/locks")
+    since = lock_named(stack.api, IMG)["holder"]["since"]
+    holder = rows(page, "live", IMG).locator(".holding")
+    expect(holder).to_contain_text(f"{datetime.fromtimestamp(since, UTC):%H:%M:%S}")
+    expect(locks_frame(page).locator("html")).to_have_css("color-scheme", theme)
+
+    page.get_by_role("button", name=re.compile(r"^(\+00:00|UTC|Timezone)")).first.click()
+    page.get_by_role("dialog").get_by_role("combobox").fill("Kathmandu")
+    page.get_by_role("option").first.click()
+    expect(holder).to_contain_text(f"{datetime.fromtimestamp(since, ZoneInfo('Asia/Kathmandu')):%H:%M:%S}")
+
+
+def test_a_quick_task_and_a_skipped_member_lead_to_their_locks(page, scene, theme):
+    for run, task_id, name in [(scene.quick, "work", "quick"), (scene.group, "group.work", "cron.job")]:
+        tab = click_locks(page, run, task_id)
+        banner = f"Only {name}, for {run.dag_id}.{task_id} in run {run.run_id}."
+        expect(locks_frame(tab).locator("#focus > span")).to_have_text(banner)
+        expect(locks_frame(tab).locator("#timeline .name")).to_have_text([name])
+        if tab is not page:
+            tab.close()
+
+
+def test_the_view_follows_the_address(page, scene, theme):
+    frame = locks_frame(page)
+
+    def expect_narrowed(narrowed):
+        expect(frame.locator("#timeline .name", has_text="quick")).to_be_visible()
+        expect(rows(page, "live", IMG)).to_have_count(0 if narrowed else 1)
+        expect(frame.locator("#focus")).to_be_visible(visible=narrowed)
+
+    page.goto("/plugin/locks?dag_id=observed_quick")
+    expect_narrowed(True)
+    page.get_by_role("link", name="Locks").click()
+    expect_narrowed(False)
+    page.go_back()
+    expect_narrowed(True)
+    page.reload()
+    frame.get_by_role("button", name="Show all locks").click()
+    expect_narrowed(False)
+    page.reload()
+    expect_narrowed(False)
+    frame.locator(".lock", has_text="quick").locator(".event").click()
+    expect_log_of(page, scene.quick)
+
+
+def test_the_data_goes_when_the_user_logs_out_in_another_tab(chromium, stack, scene, theme):
+    page = browser.log_in(chromium, stack, "viewer", color_scheme=theme)
+    with page.context as context:
         page.goto("/plugin/locks")
         expect(rows(page, "live", IMG)).to_be_visible()
         expect(locks_frame(page).locator("html")).to_have_css("color-scheme", theme)
-    locks_frame(page).get_by_role("searchbox").fill("  CRON.")
-    expect(locks_frame(page).locator(".name")).to_have_text(["cron.job", "cron.job"])
-    locks_frame(page).get_by_role("searchbox").fill("nothing like it")
-    expect(locks_frame(page).locator("#live")).to_have_text("No lock matches the filter")
+        context.new_page().goto("/api/v2/auth/logout")
+        expect(locks_frame(page).get_by_role("alert")).to_contain_text("Your login has ended")
+        assert "observed_" not in locks_frame(page).locator("body").inner_html()
 
 
-@pytest.mark.parametrize("path", ["", "api/locks", "locks.js", "locks.css", "index.html"])
+@pytest.mark.parametrize("path", ["", "api/locks", "api/history", "locks.js", "locks.css", "index.html"])
 def test_every_route_needs_a_login_and_only_reads(stack, path):
     url = f"{stack.url}/mysqllock/{path}"
     assert httpx.get(url, trust_env=False).status_code == 401
@@ -280,14 +361,17 @@ def test_a_user_sees_nothing_of_a_dag_that_they_may_not_read(stack, scene):
     assert lock_named(viewer, "shared.with.secret")["holder"]["hidden"]
     assert lock_named(viewer, IMG)["holder"]["url"]
     task = {"dag_id": "secret_holder", "run_id": "secret_holder.mariadb", "task_id": "work"}
-    assert viewer.get("/mysqllock/api/locks", params=task).status_code == 403
+    for path in ("/mysqllock/api/locks", "/mysqllock/api/history"):
+        assert viewer.get(path, params=task).status_code == 403
+        assert "secret.customer" in stack.api.get(path).text
+        assert not re.search("secret_holder|secret.customer", json.dumps(checked(viewer.get(path))))
     assert overview(stack.api, **task)["focus"] == ["secret.customer"]
 
 
-def test_half_a_task_is_refused(stack):
-    answer = stack.api.get("/mysqllock/api/locks", params={"dag_id": "observed_holder"})
+def test_a_task_with_no_dag_is_refused(stack):
+    answer = stack.api.get("/mysqllock/api/locks", params={"task_id": "work"})
     assert answer.status_code == 422
-    assert "run_id and task_id" in answer.text
+    assert "give its dag_id too" in answer.text
 
 
 def test_a_foreign_holder_shows_if_a_task_wants_its_lock_or_with_a_grant(stack, scene):
@@ -362,6 +446,7 @@ def test_check_passes_connections_to_one_server_and_says_what_each_sees(stack):
     assert granted["sees"] == [*plain["sees"], "all locks"]
     assert (plain["tls"], plain["problems"]) == ("yes", [])
     assert re.match(r"\d+\.\d+", plain["version"])
+    assert re.fullmatch(r"It started .* ago\. \[mysqllock\] failover_delay is 0, .*", plain["failover"])
 
 
 def test_check_fails_two_servers_and_a_dead_one(stack):
@@ -369,6 +454,16 @@ def test_check_fails_two_servers_and_a_dead_one(stack):
     assert result.returncode == 1
     assert "mysql: Its locks do not exclude sessions of 'mariadb'" in result.stderr
     assert "closed: Cannot connect" in result.stderr
+
+
+def test_a_rescheduled_waiter_shows_with_its_reason_and_with_its_paused_dag(stack, scene):
+    run = start(stack, "observed_patient", "mysql", IMG)
+    run.wait_task("work", "up_for_reschedule", timeout=300)
+    stack.pause(run.dag_id)
+    waiter = run.until(lambda: (last := lock_named(stack.api, IMG)["waiters"][-1])["paused"] and last)
+    assert (waiter["task"]["run_id"], waiter["rescheduled"], waiter["place"]) == (run.run_id, True, None)
+    assert "conf" in waiter["reason"]
+    run.mark("work", "failed")
 
 
 def test_an_edited_record_does_not_break_the_page(stack, scene):
@@ -410,10 +505,13 @@ def test_a_group_shows_its_holder_its_members_and_a_members_own_lock(stack, scen
     assert finish(run) == "success"
 
 
-def test_metrics_reach_statsd_with_bounded_tags(stack, scene, statsd, mysql):
+def test_a_loss_reaches_the_timeline_and_metrics_reach_statsd_with_bounded_tags(stack, scene, statsd, mysql):
     mysql.sql(f"KILL {lock_named(stack.api, IMG)['holder']['connection_id']}")
     assert scene.holders["mysql"].wait(300) == "failed"
     assert finish(scene.waiters["mysql"]) == finish(scene.deferred) == "success"
+    (lost,), (waited,) = (events(stack, run) for run in (scene.holders["mysql"], scene.deferred))
+    assert (lost["kind"], waited["kind"]) == ("lost", "held")
+    assert lost["since"] < waited["asked"] < lost["until"] < waited["until"]
 
     def values(metric, dag_id):
         pattern = rf"airflow\.mysqllock\.{metric},dag_id={dag_id},task_id=\w+:([\d.]+)\|(?:c|ms)"

@@ -10,11 +10,13 @@ from airflow.sdk.execution_time import task_runner
 
 
 def push_xcom(context: Context, key: str, value: object) -> None:
-    """Straight to the metadata database, as Airflow does for links: the page cannot afford a custom XCom backend."""
+    """Write to the metadata database, as Airflow does for links. A custom XCom backend would slow the page down."""
     ti: Any = context["ti"]
     task_runner._xcom_push_to_db(ti, key, value)
 
 
 def resumed_at(context: Context) -> str | None:
     """The method at which a deferred task resumes."""
-    return getattr(getattr(context["ti"], "_ti_context_from_server", None), "next_method", None)
+    ti: Any = context["ti"]
+    told = ti._ti_context_from_server
+    return told.next_method if told else None

@@ -9,13 +9,13 @@ from airflow_provider_mysqllock._core.process.interrupts import shielded
 from airflow_provider_mysqllock._core.process.work import THREAD_PREFIX
 
 _DELAY = 0.1
-"""A task that is done sooner than this is gone before anyone could look, and pays for nothing."""
+"""Seconds between calls. A task that is done sooner writes its record only once, at its end."""
 
 _running: list["Publisher"] = []
 
 
 class Publisher:
-    """Calls ``publish`` in a thread, now and then, until it gives true for "nothing more will come"."""
+    """Calls ``publish`` in a thread, again and again, until it returns true."""
 
     def __init__(self, publish: Callable[[], bool]) -> None:
         self._publish = publish
@@ -32,12 +32,6 @@ class Publisher:
             _running.remove(self)
             self._done.set()
             self._thread.join()
-
-    @staticmethod
-    def stop_all() -> None:
-        """Before a task's last word, which none of them may overwrite."""
-        for publisher in _running[:]:
-            publisher.stop()
 
     def flush(self) -> None:
         with self._mutex:

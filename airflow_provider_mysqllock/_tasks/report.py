@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import asdict, replace
 from datetime import timedelta
 
@@ -15,21 +16,21 @@ from airflow.sdk import Context
 from airflow_provider_mysqllock import _airflow
 from airflow_provider_mysqllock._airflow import reporting
 from airflow_provider_mysqllock._airflow.record import XCOM_KEY, Record, State
-from airflow_provider_mysqllock._airflow.wrapping import RESUME
 from airflow_provider_mysqllock._core.lock import holders
 from airflow_provider_mysqllock._core.lock.claims import HolderGoneError
 from airflow_provider_mysqllock._core.lock.names import describe, run_tag_prefix
 from airflow_provider_mysqllock._core.lock.waiting import Request
 from airflow_provider_mysqllock._tasks.publisher import Publisher
+from airflow_provider_mysqllock._tasks.waiting import TaskWait
 from airflow_provider_mysqllock._values.holder import duration
-from airflow_provider_mysqllock.errors import LockBusyError, LockLostError
+from airflow_provider_mysqllock.errors import LockBusyError, LockError, LockLostError
 from airflow_provider_mysqllock.hooks import MySqlLockHook, internals
 from airflow_provider_mysqllock.links import MySqlLockLink
 
 log = logging.getLogger(__name__)
 
-_published: dict["Report", Record] = {}
-"""What this process's task has said while it runs. A locked task in a locked group has two reports."""
+_innermost: ContextVar["Report | None"] = ContextVar("report", default=None)
+"""A locked task in a locked group has two reports, one inside the other."""
 _writing = threading.Lock()
 
 
@@ -40,36 +41,46 @@ class Report:
         self._context = context
         self._hook = hook
         self._request = request
-        self._names = request.names
         self._pid = os.getpid()
-        waited_deferred = reporting.resumed_at(context) == RESUME
-        self._asked_at = context["ti"].start_date.timestamp() if waited_deferred else time.time()
+        self._task_wait = request.wait if isinstance(request.wait, TaskWait) else None
+        self._asked_at = (self._task_wait and self._task_wait.since) or time.time()
         self._acquired_at: float | None = None
+        self._connection_ids: tuple[int, ...] = ()
         self._publisher = Publisher(self._publish)
+        outer = _innermost.get()
+        self._depth: int = outer._depth + 1 if outer else 0
+        self._records: dict[int, Record] = outer._records if outer else {}
+        """The latest record of each of the task's reports, by its depth."""
 
     def __enter__(self) -> None:
+        self._entered = _innermost.set(self)
         # Under dag.test() the calls to Airflow are not safe from a second thread.
         if _airflow.in_task_process():
             self._publisher.start()
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if os.getpid() != self._pid:  # A forked child on its way out.
+        if os.getpid() != self._pid:  # This is a forked child on its way out.
             return
-        if self._acquired_at is not None:
-            self._time("hold_time", time.time() - self._acquired_at)
-            if isinstance(error, LockLostError):
-                self._count("lost")
-        elif isinstance(error, LockBusyError):
-            self._count("busy")
-        elif isinstance(error, Exception) and not isinstance(error, HolderGoneError):  # The group handles that.
-            self._count("error")
+        now = time.time()
+        _innermost.reset(self._entered)
         self._publisher.stop()
+        if self._acquired_at is not None:
+            self._time("hold_time", now - self._acquired_at)
+            if lost := isinstance(error, LockLostError):
+                self._count("lost")
+            self._write(replace(self._hold(self._acquired_at), until=now, lost=lost))
+        elif isinstance(error, Exception) and not isinstance(error, HolderGoneError):  # The group handles that one.
+            self._count("busy" if isinstance(error, LockBusyError) else "error")
+            if not (self._task_wait and self._task_wait.has_left):
+                self._write(self._gave_up("failed", error))
 
     def acquired(self) -> None:
         self._acquired_at = time.time()
+        if session := internals(self._hook).open_session():
+            self._connection_ids = session.main_id, session.marker_id
         waited = self._acquired_at - self._asked_at
         after = f" after waiting {duration(waited)}" if waited >= 1 else ""
-        log.info("Holding %s%s.", describe(self._names), after)
+        log.info("Holding %s%s.", describe(self._request.names), after)
         self._count("acquired")
         self._time("wait_time", waited)
         # In an event loop, Airflow fails a call that would have to wait for another thread's.
@@ -82,55 +93,60 @@ class Report:
         where, reason = "in the triggerer" if deferred else "without a worker slot", self._request.wait.reason
         log.info("%s; waiting %s%s.", busy, where, reason and f", since {reason}")
         self._count(state)
-        Publisher.stop_all()
         self._write(self._record(state, self._asked_at))
 
     def skipped(self, busy: LockBusyError) -> None:
         self._count("skipped")
-        Publisher.stop_all()
-        record = self._record("skipped", time.time())
-        names = (busy.lock_name,) if busy.lock_name else record.names
-        self._write(replace(record, names=names, holder=busy.holder, reason=str(busy)))
+        self._write(self._gave_up("skipped", busy))
 
     def _publish(self) -> bool:
-        """Say that the task waits or holds, once its sessions are open. True when it has said that it holds."""
+        """Say that the task waits or holds, once its session is open. True when it has said that it holds."""
         session, acquired_at = internals(self._hook).open_session(), self._acquired_at
         if not (session and session.marker):
             return False
         if acquired_at is None:
             record = self._record("waiting", self._asked_at)
         else:
-            is_member = any(claim.follows_another for claim in list(session.claims.values()))
-            record = self._record("member" if is_member else "holding", acquired_at)
-            with suppress(pymysql.Error):  # The lease reports a session in trouble.
+            record = self._hold(acquired_at)
+            with suppress(pymysql.Error):  # The lease reports a connection in trouble.
                 holders.stamp(session.marker, session.main_id, time.time() - acquired_at)
         tag = f"{run_tag_prefix(session.settings.run or '')}{session.main_id}"
-        record = replace(record, sessions=(session.main_id, session.marker_id), tag=tag)
-        with _writing:
-            if record != _published.get(self):
-                first = not _published
-                _published[self] = record
-                self._write(*_published.values())
-                if first:  # Airflow itself stores a task's links only when the task ends.
-                    self._write_link()
+        first = not self._records
+        self._write(replace(record, sessions=(session.main_id, session.marker_id), tag=tag))
+        if first:  # Airflow itself stores a task's links only when the task ends.
+            self._write_link()
         return acquired_at is not None
 
+    def _hold(self, since: float) -> Record:
+        state: State = "member" if self._request.claims[0].follows_another else "holding"
+        return replace(self._record(state, since), sessions=self._connection_ids)
+
+    def _gave_up(self, state: State, error: Exception) -> Record:
+        record = self._record(state, time.time())
+        if isinstance(error, LockBusyError):
+            record = replace(record, names=(error.lock_name,) if error.lock_name else record.names, holder=error.holder)
+        # Only this package's own errors are known to give no secret away.
+        return replace(record, reason=str(error) if isinstance(error, LockError) else type(error).__name__)
+
     def _record(self, state: State, since: float) -> Record:
-        names = tuple(name.text for name in self._names)
         return Record(
             state,
             since,
             self._context["ti"].try_number,
             self._hook.get_conn_id(),
-            names,
+            tuple(name.text for name in self._request.names),
             reason=self._request.wait.reason,
             max_holders=self._request.claims[0].max_holders,
+            asked=self._asked_at,
         )
 
-    def _write(self, *told: Record) -> None:
-        with _best_effort("tell the Locks page about this task"):
-            value = [asdict(one) | {"names": list(one.names), "sessions": list(one.sessions)} for one in told]
-            reporting.push_xcom(self._context, XCOM_KEY, value)
+    def _write(self, record: Record) -> None:
+        with _writing, _best_effort("tell the Locks page about this task"):
+            if record != self._records.get(self._depth):
+                self._records[self._depth] = record
+                records = sorted(self._records.values(), key=lambda one: one.state != "skipped")
+                value = [asdict(one) | {"names": list(one.names), "sessions": list(one.sessions)} for one in records]
+                reporting.push_xcom(self._context, XCOM_KEY, value)
 
     def _write_link(self) -> None:
         with _best_effort("link the task to the Locks page"):
@@ -146,7 +162,7 @@ class Report:
             reporting.Stats.timing(f"mysqllock.{timer}", timedelta(seconds=max(0, seconds)), tags=self._tags())
 
     def _tags(self) -> dict[str, str]:
-        """Not the lock's name: a template can make any number of those."""
+        """The lock's name is left out, since a template can make any number of those."""
         ti = self._context["ti"]
         return {"dag_id": ti.dag_id, "task_id": ti.task_id}
 

@@ -18,8 +18,9 @@ def work(item=None, run_id=None):
 
 
 for dag_id, options in {
-    "observed_holder": {},
-    "secret_holder": {},
+    "observed_holder": {"on_busy": "skip"},
+    "secret_holder": {"on_busy": "skip"},
+    "observed_patient": {},  # Its conf is work of its own.
     "observed_waiter": {"lock_timeout": None},
     "observed_deferred": {"lock_timeout": None, "deferrable": True},
 }.items():
@@ -28,7 +29,13 @@ for dag_id, options in {
 
 with DAG("observed_skipper"):
     for task_id in ("work", "sibling"):
-        task.mysql_lock(work, task_id=task_id, **LOCK)()
+        task.mysql_lock(work, task_id=task_id, **LOCK, on_busy="skip")()
 
 with DAG("observed_group"), MySqlLockTaskGroup("group", **LOCK):
     task.mysql_lock(work, **LOCK).expand(item=[0])
+
+with DAG("observed_skipped_group"), MySqlLockTaskGroup("group", **LOCK, on_busy="skip"):
+    task(work)()
+
+with DAG("observed_quick"):
+    task.mysql_lock(lambda: None, task_id="work", **LOCK)()

@@ -42,10 +42,10 @@ def _task(attributes: Mapping[str, str]) -> TaskIdentity | None:
 
 
 def stamp(conn: Connection, holder_id: int, held_seconds: float) -> None:
-    """Tell other sessions since when a holder has had its lock, until ``conn`` is closed.
+    """Show others since when a holder has had its lock, until ``conn`` is closed.
 
-    Named locks are all that a session can show to others with no table and no grant, so each set bit of the time,
-    by the server's clock, is one.
+    With no table and no grant, named locks are all that one connection can show to another. So it takes one lock for
+    each bit that is set in the time, by the server's clock.
     """
     ((since,),) = conn.rows(f"SELECT UNIX_TIMESTAMP()-{round(held_seconds)}")
     bits = [*(bit for bit in _STAMP_BITS if since >> bit & 1), _STAMP_WHOLE]
@@ -67,12 +67,12 @@ def describe_holders(conn: Connection, wanted: Collection[int]) -> dict[int, Hol
     accounts: dict[int, tuple[str, str, int | None]] = {}
     attributes: defaultdict[int, dict[str, str]] = defaultdict(dict)
     held: dict[int, int] = {}
-    # A description is a courtesy: a proxy or a hardened server may refuse any of this.
+    # A proxy or a hardened server may refuse any of these queries. The description is then shorter.
     with suppress(pymysql.Error):
         since = "|".join(f"(IS_USED_LOCK({_stamp_sql('id', bit)}) IS NOT NULL)<<{bit}" for bit in _STAMP_BITS)
         each_id = " UNION ALL ".join(f"SELECT {id_:d} id" for id_ in wanted)
         whole = f"IS_USED_LOCK({_stamp_sql('id', _STAMP_WHOLE)})"
-        # Asked again after the bits: they go one by one too, when the session ends.
+        # The last lock is read again after the bits, which the server frees one by one when the connection ends.
         rows = conn.rows(f"SELECT id,UNIX_TIMESTAMP(),{since} a,{whole} b FROM ({each_id}) ids WHERE {whole}")
         held = {id_: max(0, now - stamped) for id_, now, stamped, still in rows if still}
     with suppress(pymysql.Error):

@@ -1,31 +1,43 @@
-"""Ask one server about many locks at once, on a session that holds none of them."""
+"""Ask one server about many locks at once, on a connection that holds none of them."""
 
+import json
 import math
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import pymysql
 
+from airflow_provider_mysqllock._core.lock.claims import CREW_MARKERS
+from airflow_provider_mysqllock._core.lock.line import MAX_PLACES
 from airflow_provider_mysqllock._core.lock.names import LockName, digest, literal, parse_name
+from airflow_provider_mysqllock._core.lock.options import MAX_HOLDERS
+from airflow_provider_mysqllock._core.lock.sql import numbers
 from airflow_provider_mysqllock._core.mysql.connection import Connection
 from airflow_provider_mysqllock._core.mysql.endpoint import Endpoint
 
 MAX_LISTED = 10_000
 _COLUMNS_PER_QUERY = 1000
+_NAMES_PER_QUERY = 200
 
 
-@dataclass(frozen=True)
-class Claim:
-    """The connection ids that have a name and its marker."""
+@dataclass
+class Usage:
+    """The ids of the connections that have a part in holding one name."""
 
-    name: int | None
+    owner: int | None
+    """The one that has the name itself."""
     marker: int | None
+    seats: list[int] = field(default_factory=list)
+    """One for each holder of a seat."""
+    member: int | None = None
+    """Any member of a group. Members keep the next holder out after their own has gone."""
 
 
 @contextmanager
 def connect(endpoint: Endpoint, answer_timeout: float) -> Iterator[Connection]:
-    """A session that waits no longer than ``answer_timeout`` for any answer."""
+    """A connection that waits no longer than ``answer_timeout`` for any answer."""
     timeout = min(answer_timeout, endpoint.driver_args["connect_timeout"])
     endpoint = replace(endpoint, driver_args={**endpoint.driver_args, "connect_timeout": timeout})
     conn = Connection(endpoint, answer_timeout=answer_timeout, charset="utf8mb4", autocommit=True)
@@ -41,14 +53,44 @@ def _evaluate(conn: Connection, expressions: Sequence[str]) -> list[int | None]:
     return [value for chunk in chunks for value in conn.select(" a,".join(chunk) + " a")]
 
 
-def claims(conn: Connection, names: Collection[LockName]) -> dict[LockName, Claim]:
+def usage(conn: Connection, names: Collection[LockName], shared: Collection[LockName] = ()) -> dict[LockName, Usage]:
+    """:param shared: names whose seats are read even if someone has the name itself."""
     ids = _evaluate(conn, [f"IS_USED_LOCK({sql})" for name in names for sql in (name.sql, name.marker_sql)])
-    found = {name: Claim(*pair) for name, *pair in zip(names, ids[::2], ids[1::2], strict=True)}
-    # A group's members keep the next holder out after their own has gone.
-    free = [name for name, claim in found.items() if claim == Claim(None, None)]
-    for name, member in zip(free, _evaluate(conn, [name.any_member_sql for name in free]), strict=True):
-        found[name] = Claim(None, member)
+    found = {name: Usage(owner, marker) for name, owner, marker in zip(names, ids[::2], ids[1::2], strict=True)}
+    unsure = [name for name, one in found.items() if name in shared or not (one.owner or one.marker)]
+    seat, marker, crew = _nth("seat:"), _nth(""), f"IF(n<{CREW_MARKERS},{_nth('crew:')},NULL)"
+    columns = f"COALESCE({seat},{_nth('seated:')}) a,COALESCE({marker},{crew}) b"
+    for name, rows in _scan(conn, unsure, MAX_HOLDERS, columns, f"COALESCE({seat},{marker},{crew})").items():
+        found[name].seats = [seated for seated, _ in rows if seated]
+        found[name].member = next((member for seated, member in rows if not seated), None)
     return found
+
+
+def lines(conn: Connection, names: Collection[LockName]) -> dict[LockName, list[int]]:
+    """For each name, what ``line.standing`` gives."""
+    found = _scan(conn, names, MAX_PLACES, f"{_nth('line:')} a", _nth("line:"))
+    return {name: [id_ for (id_,) in rows if id_] for name, rows in found.items()}
+
+
+def _nth(role: str) -> str:
+    """``sql.nth_user`` for a row of :func:`_scan`."""
+    return f"IS_USED_LOCK(CONCAT(prefix,'{role}',n))"
+
+
+def _scan(
+    conn: Connection, names: Collection[LockName], count: int, columns: str, condition: str
+) -> dict[LockName, list[list[int | None]]]:
+    """For each name, the columns for every ``n`` below the count that meets the condition, in the order of ``n``."""
+    prefixes = list({name.companion("") for name in names})
+    found = defaultdict(list)
+    for at in range(0, len(prefixes), _NAMES_PER_QUERY):
+        values = json.dumps(prefixes[at : at + _NAMES_PER_QUERY])
+        table = f"JSON_TABLE('{values}','$[*]' COLUMNS(prefix VARCHAR(64) PATH '$')) prefixes"
+        for prefix, *row in conn.rows(
+            f"SELECT prefix,{columns} FROM {table} JOIN {numbers(count)} WHERE {condition} ORDER BY n"
+        ):
+            found[prefix].append(row)
+    return {name: found[name.companion("")] for name in names}
 
 
 def owners(conn: Connection, names: Collection[LockName]) -> dict[LockName, int | None]:
@@ -56,9 +98,10 @@ def owners(conn: Connection, names: Collection[LockName]) -> dict[LockName, int 
     return dict(zip(names, _evaluate(conn, [f"IS_USED_LOCK({name.sql})" for name in names]), strict=True))
 
 
-def held(conn: Connection, tags: Collection[str]) -> set[str]:
-    ids = _evaluate(conn, [f"IS_USED_LOCK({literal(tag)})" for tag in tags])
-    return {tag for tag, id_ in zip(tags, ids, strict=True) if id_}
+def held(conn: Connection, server_names: Collection[str]) -> set[str]:
+    """Those of the locks that someone holds."""
+    ids = _evaluate(conn, [f"IS_USED_LOCK({literal(name)})" for name in server_names])
+    return {name for name, id_ in zip(server_names, ids, strict=True) if id_}
 
 
 def listed_names(conn: Connection) -> list[LockName] | None:

@@ -29,10 +29,14 @@ def show_lock(args: Namespace) -> None:
     if rows or args.output not in FOR_PEOPLE:
         print_rows(rows, args.output)
     if args.output in FOR_PEOPLE:
-        held = {lock.conn_id: lock.holder for lock in overview.locks if lock.holder}
-        for conn_id in (server.conn_id for server in overview.servers if not server.error):
-            state = f"held. {_how_to_end(held[conn_id])}" if conn_id in held else "free."
-            print(printable(f"On connection {conn_id!r}, lock {name} is {state}"))
+        held = {(lock.conn_id, lock.team): lock.holders for lock in overview.locks}
+        for server in (server for server in overview.servers if not server.error):
+            holders = held.get((server.conn_id, server.team), [])
+            state = "free" if not holders else "held" if len(holders) == 1 else f"shared by {len(holders)} holders"
+            team = f" of team {server.team!r}" if server.team else ""
+            print(printable(f"On connection {server.conn_id!r}{team}, lock {name} is {state}."))
+            for holder in holders:
+                print(printable(_how_to_end(holder)))
     _finish(overview)
 
 
@@ -47,7 +51,7 @@ def _rows(overview: Overview, output: str) -> Iterator[dict[str, Any]]:
     for lock in overview.locks:
         for role, party in _roles(lock):
             seconds = None if party.since is None else max(0, round(overview.now - party.since))
-            row = {"lock": lock.name, "conn_id": lock.conn_id, "role": role}
+            row = {"lock": lock.name, "conn_id": lock.conn_id, "role": role, "place": party.place}
             session = {"host": party.host, "user": party.user, "connection_id": party.connection_id}
             if output in FOR_PEOPLE:
                 lasted = None if seconds is None else "at least " * party.at_least + duration(seconds)
@@ -55,14 +59,15 @@ def _rows(overview: Overview, output: str) -> Iterator[dict[str, Any]]:
             else:
                 task = asdict(party.task) if party.task else dict.fromkeys(one.name for one in fields(TaskIdentity))
                 advice = _how_to_end(party) if role == "holder" else None
-                yield row | {"seconds": seconds} | task | session | {"log": party.url, "how_to_end": advice}
+                more = {"max_holders": lock.max_holders, "reason": party.reason, "log": party.url, "how_to_end": advice}
+                yield row | {"seconds": seconds} | task | session | more
 
 
 def _roles(lock: Lock) -> Iterator[tuple[str, Party]]:
-    if lock.holder:
-        yield "holder", lock.holder
+    yield from (("holder", party) for party in lock.holders)
     yield from (("member", party) for party in lock.members)
-    yield from (("deferred" if party.deferred else "waiter", party) for party in lock.waiters)
+    for party in lock.waiters:
+        yield "deferred" if party.deferred else "rescheduled" if party.rescheduled else "waiter", party
 
 
 def _how_to_end(holder: Party) -> str:
@@ -72,8 +77,8 @@ def _how_to_end(holder: Party) -> str:
         return (
             f"To end the holder safely, mark {holder.task} of run {holder.task.run_id} as failed {where}: its work "
             "stops, and then the lock is released. If its worker is gone, the lock frees itself within one lease. "
-            f"As a last resort run `{kill}` on the server, and kill no other session: the task fails, and its "
-            "second session keeps the next holder out until the work has stopped."
+            f"As a last resort run `{kill}` on the server, and kill no other connection: the task fails, and its "
+            "second connection keeps the next holder out until the work has stopped."
         )
     return (
         f"To end the holder safely, stop the program that has MySQL connection {holder.connection_id}"

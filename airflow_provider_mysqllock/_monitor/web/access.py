@@ -6,15 +6,13 @@ from typing import Any
 
 from airflow.api_fastapi.app import get_auth_manager
 from airflow.api_fastapi.auth.managers.models.resource_details import ConnectionDetails, DagAccessEntity, DagDetails
-from airflow.models.connection import Connection
-from airflow.models.dag import DagModel
 
-from airflow_provider_mysqllock._airflow.metadata import team_of
+from airflow_provider_mysqllock._airflow import teams
 from airflow_provider_mysqllock._monitor.overview.model import Lock, Overview, Party, Server
 
 
 class Access:
-    """For one request."""
+    """One user's rights, remembered for one request."""
 
     def __init__(self, user: Any) -> None:
         self._user = user
@@ -23,13 +21,13 @@ class Access:
 
     def _may_read_dag(self, dag_id: str) -> bool:
         """As Airflow decides for the DAG's task instances."""
-        details = DagDetails(id=dag_id, team_name=team_of(DagModel, dag_id))
+        details = DagDetails(id=dag_id, team_name=teams.of_dag(dag_id))
         return get_auth_manager().is_authorized_dag(
             method="GET", access_entity=DagAccessEntity.TASK_INSTANCE, details=details, user=self._user
         )
 
-    def _may_read_connection(self, conn_id: str) -> bool:
-        details = ConnectionDetails(conn_id=conn_id, team_name=team_of(Connection, conn_id))
+    def _may_read_connection(self, conn_id: str, team: str | None) -> bool:
+        details = ConnectionDetails(conn_id=conn_id, team_name=team or teams.of_connection(conn_id))
         return get_auth_manager().is_authorized_connection(method="GET", details=details, user=self._user)
 
     def restrict(self, overview: Overview) -> Overview:
@@ -42,7 +40,7 @@ class Access:
         locks = [
             lock
             for lock in map(self._lock, overview.locks)
-            if overview.focus or (lock.conn_id, lock.key) in known or self._may_know_of(lock)
+            if (lock.conn_id, lock.key) in known or self._may_know_of(lock) or overview.focus
         ]
         return replace(
             overview,
@@ -56,22 +54,29 @@ class Access:
         """A name is a detail too. Another program's lock belongs to no DAG, so it goes with the connection."""
         if any(party.task for party in lock.parties):
             return True
-        return not any(party.hidden for party in lock.parties) and self.may_read_connection(lock.conn_id)
+        return not any(party.hidden for party in lock.parties) and self.may_read_connection(lock.conn_id, lock.team)
 
     def _lock(self, lock: Lock) -> Lock:
         return replace(
             lock,
-            holder=lock.holder and self._party(lock.holder),
+            holders=list(map(self._party, lock.holders)),
             members=list(map(self._party, lock.members)),
             waiters=list(map(self._party, lock.waiters)),
         )
 
     def _party(self, party: Party) -> Party:
         if party.task and not self.may_read_dag(party.task.dag_id):
-            return Party(since=party.since, deferred=party.deferred, hidden=True)
+            return Party(
+                since=party.since,
+                deferred=party.deferred,
+                rescheduled=party.rescheduled,
+                place=party.place,
+                hidden=True,
+            )
         return party
 
     def _server(self, server: Server) -> Server:
-        if server.error and not self.may_read_connection(server.conn_id):  # It names the host and the account.
+        # An error names the host and the account.
+        if server.error and not self.may_read_connection(server.conn_id, server.team):
             return replace(server, error="Someone who may read the connection sees why.")
         return server
