@@ -1,4 +1,4 @@
-"""How long the Locks page's data takes with 1,000 locks held, as Airflow's history grows.
+"""How long the Locks page's two requests take with 1,000 locks held, as Airflow's history grows.
 
 The API server, its database, the sessions and their locks are real. The task instances are rows written here, since
 a thousand running tasks would need a cluster. Pass a number for a longer history.
@@ -66,18 +66,25 @@ def add_history(cursor, count: int) -> None:
     cursor.execute("ANALYZE TABLE task_instance")
 
 
-def measure(airflow: AirflowStack, history: int) -> None:
+def timed(airflow: AirflowStack, path: str) -> tuple[dict, str]:
+    """The answer, and the cells for the first request, the median and the slowest."""
     times = []
     for _ in range(1 + REQUESTS):
         start = time.perf_counter()
-        answer = airflow.api.get("/mysqllock/api/locks")
+        answer = airflow.api.get(f"/mysqllock/api/{path}")
         times.append(1000 * (time.perf_counter() - start))
-    data = checked(answer)
+    first, *rest = times
+    return checked(answer), f"{first:.0f} | {statistics.median(rest):.0f} | {max(rest):.0f}"
+
+
+def measure(airflow: AirflowStack, history: int) -> None:
+    data, times = timed(airflow, "locks")
     linked = sum(bool(lock["holder"]["url"]) for lock in data["locks"])
     assert linked == LOCKS, data["servers"]
-    first, *rest = times
-    row = (f"{history:,}", f"{linked:,}", len(data["skips"]), *map(round, (first, statistics.median(rest), max(rest))))
-    print("|", " | ".join(map(str, row)), "|", flush=True)
+    print(f"| {history:,} | {linked:,} locks and {len(data['skips'])} skips | {times} |", flush=True)
+    data, times = timed(airflow, "history")
+    assert data["total"] == LOCKS
+    print(f"| {history:,} | The first {len(data['timelines'])} of {LOCKS:,} timelines | {times} |", flush=True)
 
 
 def main(history: int = HISTORY) -> None:
@@ -91,8 +98,8 @@ def main(history: int = HISTORY) -> None:
         cursor = stack.enter_context(server.connect(database=airflow.database)).cursor()
         cursor.execute(f"SET foreign_key_checks=0,time_zone='+00:00',cte_max_recursion_depth={history + LOCKS}")
         hold_locks(server, cursor, stack)
-        print("| Past tasks | Locks | Skips | First request (ms) | Median (ms) | Slowest (ms) |")
-        print("|---:|---:|---:|---:|---:|---:|")
+        print("| Past tasks | Answer | First request (ms) | Median (ms) | Slowest (ms) |")
+        print("|---:|---|---:|---:|---:|")
         measure(airflow, 0)
         add_history(cursor, history)
         measure(airflow, history)

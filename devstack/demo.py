@@ -1,6 +1,7 @@
 """Let runs of two example DAGs compete for one lock, and show what Airflow recorded."""
 
 import argparse
+import re
 import signal
 import sys
 import textwrap
@@ -9,7 +10,8 @@ from datetime import datetime
 
 import pymysql
 
-from devstack import ROOT, servers
+from airflow_provider_mysqllock._core.lock.options import DEFAULT_FAILOVER_DELAY
+from devstack import ROOT, servers, tour
 from devstack.airflow import AirflowStack
 from devstack.runs import Run
 
@@ -36,6 +38,7 @@ def compete(airflow: AirflowStack) -> list[tuple[Run, str]]:
         return killed.task("backfill")["end_date"]
 
     say(f"1. billing_refresh takes the lock {LOCK!r} and works for 15 s.")
+    say(f"   No work starts until the server has been up for {DEFAULT_FAILOVER_DELAY} s, as after a failover.")
     holder = airflow.trigger("billing_refresh", dag_run_id="1-holder")
     holder.until(holder_has_lock, what="the lock")
 
@@ -61,7 +64,8 @@ def report(run: Run) -> str:
     tasks = ", ".join(f"{name}: {state}" for name, state in sorted(run.states().items()))
     say(f"{outcome.upper():9}{run.run_id:15}{run.dag_id:18}{ended:%X}  {run_state:9}{tasks}")
     errors = [line for line in run.log(task_id).splitlines() if line.startswith("LockError")]
-    for reason in filter(None, [run.note, *errors[:1]]):
+    note = re.sub(r"\[(.*?)\]\(.*?\)", r"\1", run.note or "")  # A link's text is enough here.
+    for reason in filter(None, [note, *errors[:1]]):
         say(textwrap.fill(reason, 100, initial_indent=" " * 9, subsequent_indent=" " * 9))
     return task["state"]
 
@@ -73,21 +77,29 @@ def say(text: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--stay", action="store_true", help="load every example and leave Airflow up")
-    stay = parser.parse_args().stay
+    parser.add_argument("--screenshots", action="store_true", help="renew the manual's pictures of the Locks page")
+    args = parser.parse_args()
+    whole = args.stay or args.screenshots
 
     say(f"Starting MySQL {servers.MYSQL_VERSION} (downloaded on first use)...")
     with servers.mysql() as server:
         say("Starting Airflow with two schedulers...")
         connections = {"mysql_default": server.connection_json(client="mysql-connector-python")}
-        with AirflowStack(server, [EXAMPLES], connections=connections, triggerer=stay) as airflow:
-            airflow.load(*EXAMPLES.glob("*.py") if stay else ["billing_refresh.py", "billing_backfill.py"])
+        config = {"mysqllock.failover_delay": DEFAULT_FAILOVER_DELAY}
+        with AirflowStack(server, [EXAMPLES], connections=connections, triggerer=whole, config=config) as airflow:
+            airflow.load(*EXAMPLES.glob("*.py") if whole else ["billing_refresh.py", "billing_backfill.py"])
             say("")
             runs = compete(airflow)
             for run, _ in runs:
                 run.wait()
             say(f"\n{'Outcome':9}{'Run':15}{'DAG':18}{'Ended':10}{'State':9}Tasks")
             surprises = [run for run, expected in runs if report(run) != expected]
-            if stay:
+            if whole:
+                say("\nRunning more examples, so that the Locks page has a history to show...")
+                tour.make_history(airflow, LOCK)
+            if args.screenshots:
+                tour.take_screenshots(airflow)
+            if args.stay:
                 say(f"\nAirflow is at {airflow.url} (user admin, password {airflow.passwords['admin']}).")
                 say("Press Ctrl-C to stop it and delete its data.")
                 signal.pause()

@@ -22,6 +22,7 @@ from waiters import Line, Waiter
 from airflow_provider_mysqllock._core.lock import waitlist
 from airflow_provider_mysqllock._core.lock.claims import claims_for
 from airflow_provider_mysqllock._core.lock.names import parse_names
+from airflow_provider_mysqllock._monitor.commands.check import check
 from airflow_provider_mysqllock._monitor.commands.locks import list_locks, show_lock
 from airflow_provider_mysqllock._monitor.overview import gather
 from airflow_provider_mysqllock.hooks import MySqlLockHook, internals
@@ -127,6 +128,19 @@ def test_the_api_and_the_cli_list_every_holder_of_a_shared_lock(scene, lock_name
         shown = capsys.readouterr().out
     assert "is shared by 3 holders." in shown
     assert shown.count("To end the holder safely") == 3
+
+
+@pytest.mark.parametrize(
+    ("scene", "said"),
+    [("mysql", "for 30 s after it starts or becomes writable."), ("mariadb", "does not tell when it became writable")],
+    indirect=["scene"],
+)
+def test_check_says_what_the_server_tells_of_a_failover(scene, said, monkeypatch, capsys):
+    monkeypatch.setenv("AIRFLOW__MYSQLLOCK__FAILOVER_DELAY", "30")
+    capsys.readouterr()
+    check(Namespace(conn_ids=[], output="yaml"))
+    (found,) = yaml.safe_load(capsys.readouterr().out)
+    assert re.match(rf"It (started|became writable) \d+ .* ago\. .*{said}", found["failover"])
 
 
 @pytest.fixture(scope="module")

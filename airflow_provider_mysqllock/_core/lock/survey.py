@@ -6,11 +6,12 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import pymysql
 
 from airflow_provider_mysqllock._core.lock.claims import CREW_MARKERS
-from airflow_provider_mysqllock._core.lock.line import MAX_PLACES
+from airflow_provider_mysqllock._core.lock.line import PLACES, in_order
 from airflow_provider_mysqllock._core.lock.names import LockName, digest, literal, parse_name
 from airflow_provider_mysqllock._core.lock.options import MAX_HOLDERS
 from airflow_provider_mysqllock._core.lock.sql import numbers
@@ -68,8 +69,11 @@ def usage(conn: Connection, names: Collection[LockName], shared: Collection[Lock
 
 def lines(conn: Connection, names: Collection[LockName]) -> dict[LockName, list[int]]:
     """For each name, what ``line.standing`` gives."""
-    found = _scan(conn, names, MAX_PLACES, f"{_nth('line:')} a", _nth("line:"))
-    return {name: [id_ for (id_,) in rows if id_] for name, rows in found.items()}
+    found = {}
+    for name, rows in _scan(conn, names, PLACES, f"n,{_nth('line:')} a", _nth("line:")).items():
+        ids = {place: id_ for place, id_ in rows if id_}
+        found[name] = [ids[place] for place in in_order(list(ids))]
+    return found
 
 
 def _nth(role: str) -> str:
@@ -79,16 +83,14 @@ def _nth(role: str) -> str:
 
 def _scan(
     conn: Connection, names: Collection[LockName], count: int, columns: str, condition: str
-) -> dict[LockName, list[list[int | None]]]:
-    """For each name, the columns for every ``n`` below the count that meets the condition, in the order of ``n``."""
+) -> dict[LockName, list[list[Any]]]:
+    """For each name, the columns for every ``n`` below the count that meets the condition."""
     prefixes = list({name.companion("") for name in names})
     found = defaultdict(list)
     for at in range(0, len(prefixes), _NAMES_PER_QUERY):
         values = json.dumps(prefixes[at : at + _NAMES_PER_QUERY])
         table = f"JSON_TABLE('{values}','$[*]' COLUMNS(prefix VARCHAR(64) PATH '$')) prefixes"
-        for prefix, *row in conn.rows(
-            f"SELECT prefix,{columns} FROM {table} JOIN {numbers(count)} WHERE {condition} ORDER BY n"
-        ):
+        for prefix, *row in conn.rows(f"SELECT prefix,{columns} FROM {table} JOIN {numbers(count)} WHERE {condition}"):
             found[prefix].append(row)
     return {name: found[name.companion("")] for name in names}
 

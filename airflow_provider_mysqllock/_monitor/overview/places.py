@@ -15,7 +15,7 @@ def find(lines: Mapping[str, Sequence[int]], waiters: Mapping[str, Sequence[Task
     places: Places = {}
     for key in sorted(waiters):  # This is the order in which a waiter for several names joins their lines.
         on_workers = {row.record.sessions[0]: row for row in waiters[key] if row.record and row.record.sessions}
-        # A waiter on a worker has two places for a moment as it moves up.
+        # A waiter on a worker has two places for a moment as it closes a gap.
         line = [id_ for at, id_ in enumerate(lines[key]) if id_ not in on_workers or id_ not in lines[key][:at]]
         places |= {(key, on_workers[id_].task): place for place, id_ in enumerate(line, 1) if id_ in on_workers}
         deferred = [
