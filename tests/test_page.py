@@ -248,7 +248,7 @@ def test_every_holder_shows_and_each_waiter_with_its_place_and_reason(page, scen
     )
 
 
-def test_a_free_lock_says_what_keeps_its_waiter_from_it(page, scene, lock_name):
+def test_a_free_lock_says_what_keeps_its_waiter_from_it(page, scene, lock_name, monkeypatch):
     free, busy = (name.text for name in parse_names([f"{lock_name}.a", f"{lock_name}.b"]))
     scene.holder(busy)
     scene.deferred([free, busy], 1, "both")
@@ -259,6 +259,9 @@ def test_a_free_lock_says_what_keeps_its_waiter_from_it(page, scene, lock_name):
     expect(locks.locator(".obstacle")).to_have_text(
         [f"Also needs {busy}, which someone else holds", "Its DAG is paused, so it cannot take the lock"]
     )
+    expect(page.locator("#notices")).to_be_empty()
+    monkeypatch.setenv("AIRFLOW__MYSQLLOCK__FAILOVER_DELAY", "86400")
+    expect(page.locator("#notices")).to_contain_text("has only just started or become writable. No work starts until")
 
 
 def test_a_filter_that_matches_nothing_still_counts_the_locks(page, scene, lock_name):

@@ -11,11 +11,13 @@ from airflow_provider_mysqllock._airflow.metadata import TaskRow
 from airflow_provider_mysqllock._airflow.record import AWAY, WAITING, Record
 from airflow_provider_mysqllock._core.lock import holders, survey
 from airflow_provider_mysqllock._core.lock.names import LockName
+from airflow_provider_mysqllock._core.mysql.age import age
 from airflow_provider_mysqllock._core.mysql.connection import Connection
 from airflow_provider_mysqllock._monitor.overview import places
 from airflow_provider_mysqllock._monitor.overview.connections import Source
 from airflow_provider_mysqllock._monitor.overview.model import Lock, Party, Server
 from airflow_provider_mysqllock._monitor.overview.parties import Parties
+from airflow_provider_mysqllock.hooks import configured_failover_delay
 
 _Task = tuple[TaskRow, Record]
 
@@ -51,9 +53,11 @@ def read(
     listed = survey.listed_names(conn)
     asked = [*(name for row, _ in here if source.serves(row) for name in row.names), *also]
     entries = _entries(conn, here, asked, listed or [])
-    return Server(source.conn_id, source.team, lists_all=listed is not None), _Reading(conn, entries, live).locks(
-        source
-    )
+    delay = configured_failover_delay()
+    left = delay and delay - age(conn).seconds
+    no_work_until = time.time() + left if left > 0 else None
+    server = Server(source.conn_id, source.team, lists_all=listed is not None, no_work_until=no_work_until)
+    return server, _Reading(conn, entries, live).locks(source)
 
 
 def _entries(

@@ -78,6 +78,8 @@ class Server:
     error: str | None = None
     lists_all: bool = False
     """Whether it lists every lock, so that those of other programs show even when no task wants them."""
+    no_work_until: float | None = None
+    """Set while tasks wait out ``failover_delay``, because the server has only just started or become writable."""
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import { address, follow, setAddress } from "./airflow.js";
 import { $, code, count, el, empty, redraw } from "./dom.js";
 import { liveTable, scaleBars, skipsTable } from "./tables.js";
-import { readZone, tick, zoneName } from "./time.js";
+import { moment, readZone, tick, zoneName } from "./time.js";
 import { drawnSpan, timeline } from "./timeline.js";
 
 const FOCUS_KEYS = ["dag_id", "run_id", "task_id", "map_index"];
@@ -70,6 +70,12 @@ function notices({ servers, unlisted }) {
     ...servers
       .filter((server) => server.error)
       .map(({ conn_id, error }) => notice("error", "The locks on ", code(conn_id), " could not be read. ", error)),
+    ...servers
+      .filter((server) => server.no_work_until)
+      .map(({ conn_id, no_work_until }) => {
+        const rest = ` has only just started or become writable. No work starts until ${moment(no_work_until)}.`;
+        return notice("warning", "The server of ", code(conn_id), rest);
+      }),
     ...[...Map.groupBy(unlisted, (use) => use.conn_id)].map(([conn_id, uses]) => {
       const dags = uses.map((use) => use.dag_id).join(", ");
       const rest = ", which this page does not look at. Add it to ";
