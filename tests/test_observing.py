@@ -294,10 +294,10 @@ def test_the_page_follows_airflows_theme_and_time_zone(page, stack, theme):
     expect(holder).to_contain_text(f"{datetime.fromtimestamp(since, UTC):%H:%M:%S}")
     expect(locks_frame(page).locator("html")).to_have_css("color-scheme", theme)
 
-    page.get_by_role("button", name=re.compile(r"^(\+00:00|UTC|Timezone)")).first.click()
-    page.get_by_role("dialog").get_by_role("combobox").fill("Kathmandu")
+    page.get_by_text("+00:00", exact=True).click()
+    page.get_by_role("dialog").get_by_role("combobox").fill("Tokyo")
     page.get_by_role("option").first.click()
-    expect(holder).to_contain_text(f"{datetime.fromtimestamp(since, ZoneInfo('Asia/Kathmandu')):%H:%M:%S}")
+    expect(holder).to_contain_text(f"{datetime.fromtimestamp(since, ZoneInfo('Asia/Tokyo')):%H:%M:%S}")
 
 
 def test_a_quick_task_and_a_skipped_member_lead_to_their_locks(page, scene, theme):
