@@ -58,7 +58,7 @@ class Database:
         self._template = self.add("log_template", filename="", elasticsearch_id="")
         self.add("dag_bundle", name="bundle")
         self.sessions = sessionmaker(engine, autoflush=False, expire_on_commit=False)  # As Airflow makes them.
-        self.now = time.time()
+        self.now = int(time.time())
         self.conn_id = "c"
 
     def add(self, table, **values):

@@ -274,13 +274,14 @@ def test_the_history_counts_each_tasks_skips_since_its_work_last_ran(db):
 
 
 @on_each
-def test_the_history_says_how_far_back_it_has_read_and_goes_on_from_there(db, monkeypatch):
-    monkeypatch.setattr(metadata, "RECENT_TASKS", 2)
+@pytest.mark.parametrize(("limit", "edge_ago"), [("RECENT_TASKS", 300), ("MAX_HISTORY", 200)])
+def test_the_history_says_how_far_back_it_has_read_and_goes_on_from_there(db, monkeypatch, limit, edge_ago):
+    monkeypatch.setattr(metadata, limit, 2)
     for ago in (400, 300, 200, 100):
         db.past("holding", ago + 10, ago, dag_id=f"dag{ago}")
     edge = history.read(bool, 1).complete_since
-    assert (edge, list(lanes(1))) == (pytest.approx(db.now - 300, abs=1e-3), [("n", "dag100"), ("n", "dag200")])
-    assert list(lanes(1, edge + 1)) == [("n", "dag300"), ("n", "dag400")]
+    assert (edge, list(lanes(1))) == (pytest.approx(db.now - edge_ago, abs=1e-3), [("n", "dag100"), ("n", "dag200")])
+    assert list(lanes(1, edge + 1)) == [("n", f"dag{edge_ago}"), ("n", f"dag{edge_ago + 100}")]
 
 
 def test_the_history_hides_what_the_user_may_not_read(db):

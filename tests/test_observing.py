@@ -302,6 +302,8 @@ def test_the_page_follows_airflows_theme_and_time_zone(page, stack, theme):
 
 def test_a_quick_task_and_a_skipped_member_lead_to_their_locks(page, scene, theme):
     for run, task_id, name in [(scene.quick, "work", "quick"), (scene.group, "group.work", "cron.job")]:
+        path = f"/api/v2/dags/{run.dag_id}/dagRuns/{run.run_id}/taskInstances/{task_id}/links"
+        assert checked(run.stack.api.get(path))["extra_links"]["Locks"], run.describe()
         tab = click_locks(page, run, task_id)
         banner = f"Only {name}, for {run.dag_id}.{task_id} in run {run.run_id}."
         expect(locks_frame(tab).locator("#focus > span")).to_have_text(banner)

@@ -17,18 +17,20 @@ def skips(dag_run: Any) -> list[TaskRow]:
     if (session := object_session(dag_run)) is None:
         return []
     with _savepoint(session):
-        rows = parse_rows(session.execute(tasks().where(_skipped_in(dag_run), TI.last_heartbeat_at.is_not(None))))
+        rows = parse_rows(
+            session.execute(tasks().where(_in(dag_run), TI.state == "skipped", TI.last_heartbeat_at.is_not(None)))
+        )
     return [row for row in rows if row.record and row.record.state == "skipped"]
 
 
 def store_link(dag_run: Any, link: Any) -> None:
-    """Give an operator link its address on skipped tasks that never started. Airflow stores it only when one ends."""
+    """Give an operator link its address on the tasks that never started. Airflow stores it only when one ends."""
     if dag_run.dag is None:  # The run was marked, and its DAG is not loaded.
         return
     session: Any = object_session(dag_run)
     linked = [task.task_id for task in dag_run.dag.tasks if link.name in task.extra_links]
     query = select(TI.id, TI.dag_id, TI.run_id, TI.task_id, TI.map_index).where(
-        _skipped_in(dag_run), TI.task_id.in_(linked), xcom_value(link.xcom_key).is_(None)
+        _in(dag_run), TI.last_heartbeat_at.is_(None), TI.task_id.in_(linked), xcom_value(link.xcom_key).is_(None)
     )
     with _savepoint(session):
         found = session.execute(query).all()
@@ -63,8 +65,8 @@ def edit_note(dag_run: Any, edit: Callable[[str], str]) -> None:
     session.expire(dag_run, ["dag_run_note"])
 
 
-def _skipped_in(dag_run: Any) -> Any:
-    return and_(TI.dag_id == dag_run.dag_id, TI.run_id == dag_run.run_id, TI.state == "skipped")
+def _in(dag_run: Any) -> Any:
+    return and_(TI.dag_id == dag_run.dag_id, TI.run_id == dag_run.run_id)
 
 
 @contextmanager

@@ -25,6 +25,8 @@ from airflow_provider_mysqllock._values.holder import TaskIdentity
 
 RECENT_TASKS = 10_000
 """Skips and history are looked for among this many tasks, the last to have run."""
+MAX_HISTORY = 4000
+"""How many of those are read for the timeline."""
 MAX_FOCUSED = 1000
 CLOCK_SLACK = 2
 _LONGEST_SILENCE = 600  # Seconds between a running task's heartbeats. Airflow gives it up after 300.
@@ -83,7 +85,7 @@ def ended_tasks(running_at: Collection[float]) -> list[TaskRow]:
 
 
 def tasks_between(since: float, until: float) -> tuple[list[TaskRow], float]:
-    """The tasks with a record that ran in this span, and the time back to which that list is complete."""
+    """The tasks that ran in this span and have stopped, and the time back to which that list is complete."""
     beat = TI.last_heartbeat_at
     oldest = _edge(beat <= _date(until), beat.desc())
     newest = _edge(beat > _date(until), beat.asc())
@@ -91,15 +93,22 @@ def tasks_between(since: float, until: float) -> tuple[list[TaskRow], float]:
         beat > max(_date(since - _LONGEST_SILENCE), oldest or _date(0)),
         beat <= (newest or _date(END_OF_TIME)),
         TI.start_date <= _date(until),
+        TI.state.is_distinct_from("running"),
+        _record().is_not(None),
     )
-    rows = _rows(query.execution_options(include_all_attempts=True), recorded_only=True)
+    query = query.add_columns(beat).order_by(beat.desc()).limit(MAX_HISTORY)
+    with create_session() as session:
+        found = session.execute(query.execution_options(include_all_attempts=True)).all()
+    if len(found) == MAX_HISTORY:
+        oldest = found[-1][-1]
+    rows = [row for row in parse_rows(columns[:-1] for columns in found) if row.record]
     return rows, max(since, oldest.timestamp() if oldest else since)
 
 
 def tasks_of(key: Mapping[str, object]) -> list[TaskRow]:
     """The latest tasks with a record, by ``dag_id`` and any of ``run_id``, ``task_id`` and ``map_index``."""
     query = (tasks() if "run_id" in key else _recent_tasks()).filter_by(**key).where(_record().is_not(None))
-    return _rows(query.order_by(TI.last_heartbeat_at.desc()).limit(MAX_FOCUSED), recorded_only=True)
+    return [row for row in _rows(query.order_by(TI.last_heartbeat_at.desc()).limit(MAX_FOCUSED)) if row.record]
 
 
 def tasks(paused: Any = None) -> Any:
@@ -143,10 +152,9 @@ def _edge(condition: Any, order: Any) -> datetime | None:
     return edge
 
 
-def _rows(query: Any, *, recorded_only: bool = False) -> list[TaskRow]:
+def _rows(query: Any) -> list[TaskRow]:
     with create_session() as session:
-        found = session.execute(query)
-        return [row for row in parse_rows(found) if row.record or not recorded_only]
+        return parse_rows(session.execute(query))
 
 
 def parse_rows(found: Any) -> list[TaskRow]:

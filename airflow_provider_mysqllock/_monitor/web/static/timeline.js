@@ -106,7 +106,7 @@ export function timeline(history, span, { several, filtered }) {
   const range = `${moment(span.since)} to ${moment(span.until)}`;
   const cut =
     history.complete_since > history.since &&
-    `Only the last 10,000 tasks of a span are read. Nothing is shown before ${moment(history.complete_since)}; use ‹ to go back.`;
+    `This span has more tasks than are read at once. For those before ${moment(history.complete_since)}, use ‹.`;
   const more =
     history.total > history.timelines.length &&
     `These are ${history.timelines.length} of ${count(history.total, "lock")}, those with skips first. The filter finds the others.`;
