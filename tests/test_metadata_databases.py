@@ -17,12 +17,15 @@ import sqlalchemy as sa
 from airflow.listeners import hookimpl
 from airflow.listeners.listener import get_listener_manager
 from airflow.models.dagrun import DagRun, DagRunNote
+from airflow.sdk import DAG, task
+from airflow.serialization.serialized_objects import DagSerialization
 from airflow.utils.sqlalchemy import prohibit_commit
 
 from airflow_provider_mysqllock._airflow import metadata, teams
 from airflow_provider_mysqllock._core.lock.names import parse_name
 from airflow_provider_mysqllock._monitor.notes import note_skips
 from airflow_provider_mysqllock._monitor.overview import connections, gather, history
+from airflow_provider_mysqllock.groups import MySqlLockTaskGroup
 from devstack.wait import until
 
 WITH_ROW_LOCKS = [pytest.param("mysql", marks=pytest.mark.slow), *(["postgres"] if records.POSTGRES_URL else [])]
@@ -99,9 +102,13 @@ def test_skips_that_do_not_fit_in_the_note_are_behind_a_link(db):
 @on_each
 def test_a_skipped_member_gets_a_link_that_leads_to_its_groups_lock(db):
     db.task("skipped", "skipped", run_id="one", **SKIP)
-    member, _ = (db.task("skipped", None, run_id="one", task_id=task_id) for task_id in ("member", "plain"))
-    links = {"member": ["Locks"], "plain": []}
-    dag = SimpleNamespace(tasks=[SimpleNamespace(task_id=key, extra_links=value) for key, value in links.items()])
+    member, _ = (db.task("skipped", None, run_id="one", task_id=task_id) for task_id in ("g.member", "plain"))
+    with DAG("dag") as written:
+        with MySqlLockTaskGroup("g", lock_name="n"):
+            task(lambda: None, task_id="member")()
+        task(lambda: None, task_id="plain")()
+    written.validate()
+    dag = DagSerialization.from_dict(DagSerialization.to_dict(written))
     for _ in range(2):
         with db.sessions() as session, prohibit_commit(session) as guard:
             dag_run = session.get(DagRun, member.id)
@@ -110,7 +117,7 @@ def test_a_skipped_member_gets_a_link_that_leads_to_its_groups_lock(db):
             guard.commit()
     with db.sessions() as session:
         stored = dict(session.execute(sa.select(metadata.TI.task_id, metadata.xcom_value("_link_MySqlLockLink"))).all())
-    assert stored == {"member": "/plugin/locks?dag_id=dag&run_id=one&task_id=member", "plain": None, "work": None}
+    assert stored == {"g.member": "/plugin/locks?dag_id=dag&run_id=one&task_id=g.member", "plain": None, "work": None}
     assert gather([], task=member.key).focus == ["n"]
 
 

@@ -1,6 +1,6 @@
 """Read and annotate a run as it ends, inside the scheduler's transaction. A session of our own would commit that."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -23,14 +23,11 @@ def skips(dag_run: Any) -> list[TaskRow]:
     return [row for row in rows if row.record and row.record.state == "skipped"]
 
 
-def store_link(dag_run: Any, link: Any) -> None:
-    """Give an operator link its address on the tasks that never started. Airflow stores it only when one ends."""
-    if dag_run.dag is None:  # The run was marked, and its DAG is not loaded.
-        return
+def store_link(dag_run: Any, link: Any, task_ids: Collection[str]) -> None:
+    """Store a link for those of the tasks that never started. Airflow stores it only when a task ends."""
     session: Any = object_session(dag_run)
-    linked = [task.task_id for task in dag_run.dag.tasks if link.name in task.extra_links]
     query = select(TI.id, TI.dag_id, TI.run_id, TI.task_id, TI.map_index).where(
-        _in(dag_run), TI.last_heartbeat_at.is_(None), TI.task_id.in_(linked), xcom_value(link.xcom_key).is_(None)
+        _in(dag_run), TI.last_heartbeat_at.is_(None), TI.task_id.in_(task_ids), xcom_value(link.xcom_key).is_(None)
     )
     with _savepoint(session):
         found = session.execute(query).all()

@@ -13,6 +13,7 @@ from airflow_provider_mysqllock._airflow import ended_run
 from airflow_provider_mysqllock._airflow.metadata import TaskRow
 from airflow_provider_mysqllock._airflow.record import Record
 from airflow_provider_mysqllock._airflow.urls import page_path
+from airflow_provider_mysqllock._groups.layout import HOLD_TYPE, Roster
 from airflow_provider_mysqllock._monitor.overview.parties import Parties
 from airflow_provider_mysqllock._values.holder import TaskIdentity
 from airflow_provider_mysqllock.links import MySqlLockLink
@@ -23,10 +24,12 @@ _INDEXES_SHOWN = 8
 
 
 def note_skips(dag_run: Any) -> None:
+    """Write the note, and give the members of skipped groups their link to the page."""
     if skips := ended_run.skips(dag_run):
         ended_run.edit_note(dag_run, lambda note: with_skips(note, skips))
-        # The members of a group that was skipped never start.
-        ended_run.store_link(dag_run, MySqlLockLink())
+        if dag_run.dag:  # A run that someone has marked comes without it.
+            holds = (task for task in dag_run.dag.tasks if task.task_type == HOLD_TYPE)
+            ended_run.store_link(dag_run, MySqlLockLink(), {id_ for task in holds for id_ in Roster(task).member_ids})
 
 
 def with_skips(note: str, skips: list[TaskRow]) -> str:
