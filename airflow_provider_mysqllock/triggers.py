@@ -30,8 +30,8 @@ class MySqlLockTrigger(BaseTrigger):
     :param since: when the task began to wait, in seconds since the epoch. The longest waiter is woken first.
     :param deadline: when it stops waiting, likewise. ``None``: never.
     :param timeout: not used. Waiters that release 0.1 stored have it.
-    :param max_holders: as the task has it. It is stored only if it is not 1, so a triggerer of release 0.1 can run
-        every other waiter.
+    :param max_holders: as the task has it.
+    :param holds_up_others: the holder of another lock may be waiting for the task, so it may go ahead of a stuck line.
     """
 
     def __init__(
@@ -43,6 +43,7 @@ class MySqlLockTrigger(BaseTrigger):
         deadline: float | None = None,
         timeout: float | None = None,
         max_holders: int | None = 1,
+        holds_up_others: bool = False,
     ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.lock_names = lock_names
@@ -52,11 +53,13 @@ class MySqlLockTrigger(BaseTrigger):
         self.deadline = deadline
         self.timeout = timeout
         self.max_holders = max_holders
+        self.holds_up_others = holds_up_others
 
     def serialize(self) -> tuple[str, dict[str, Any]]:
         keys = ("lock_names", "mysql_conn_id", "run_key", "since", "deadline", "timeout")
-        shared = {} if self.max_holders == 1 else {"max_holders": self.max_holders}
-        return f"{__name__}.MySqlLockTrigger", {key: getattr(self, key) for key in keys} | shared
+        # The later arguments are stored only where they matter, so that a triggerer of release 0.1 can run the rest.
+        later = ("max_holders",) * (self.max_holders != 1) + ("holds_up_others",) * self.holds_up_others
+        return f"{__name__}.MySqlLockTrigger", {key: getattr(self, key) for key in (*keys, *later)}
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
         endpoint = await sync_to_async(self._endpoint)()
@@ -64,7 +67,9 @@ class MySqlLockTrigger(BaseTrigger):
 
         deadline = math.inf if self.deadline is None else self.deadline
         names = parse_names(self.lock_names)
-        waiter = waitlist.Waiter(claims.claims_for(names, self.max_holders), self.run_key, self.since, deadline)
+        waiter = waitlist.Waiter(
+            claims.claims_for(names, self.max_holders), self.run_key, self.since, deadline, self.holds_up_others
+        )
         waitlist.join(endpoint, waiter)
         self.log.info("Watching %s.", describe(names))
         try:

@@ -61,8 +61,8 @@ def violations(
     worked = sorted((hold for hold in holds if hold.ticks), key=lambda hold: hold.span)
     found: dict[str, list[str]] = {"overlap": [], REMAINING: []}
     for hold, rivals, seconds in _overlaps(worked):
-        causes = [fault.kind for fault in faults if fault.kind in unguarded and any(map(fault.strikes, rivals))]
-        kind = REMAINING if causes and seconds < LONGEST_REMAINING else "overlap"
+        causes = [fault.kind for fault in faults if any(map(fault.strikes, [hold, *rivals]))]
+        kind = REMAINING if set(causes) & set(unguarded) and seconds < LONGEST_REMAINING else "overlap"
         found[kind].append(f"{seconds:.3f} s: {hold} beside {', '.join(map(str, rivals))}, after {causes}")
     harmed = (hold for hold in holds if hold.outcome not in (None, "success"))
     return found | {
@@ -81,7 +81,10 @@ def violations(
             f"{later} after {earlier}"
             for earlier in worked
             for later in worked
-            if _came_after(later, earlier) and 0 < later.token <= earlier.token
+            if _came_after(later, earlier)
+            and 0 < later.token <= earlier.token
+            # A holder that is cut off between its grant and its first step can start after its successor.
+            and not any(fault.kind in unguarded and fault.strikes(later) for fault in faults)
         ],
     }
 
@@ -96,14 +99,14 @@ def _overlaps(worked: list[Hold]) -> Iterator[tuple[Hold, list[Hold], float]]:
     """Each hold that was one too many, those it was too many beside, and for how long."""
     at_work: list[Hold] = []
     for hold in worked:
-        start = hold.span[0]
+        start, end = hold.span
         at_work = [other for other in at_work if other.span[1] > start]
         exclusive = [other for other in at_work if 1 in (other.max_holders, hold.max_holders)]
         alike = [other for other in at_work if other.max_holders == hold.max_holders]
         if exclusive:
-            yield hold, exclusive, max(other.span[1] for other in exclusive) - start
+            yield hold, exclusive, min(end, max(other.span[1] for other in exclusive)) - start
         elif len(alike) >= (hold.max_holders or math.inf):
-            yield hold, alike, min(other.span[1] for other in alike) - start
+            yield hold, alike, min(end, *(other.span[1] for other in alike)) - start
         at_work.append(hold)
 
 

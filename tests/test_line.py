@@ -11,7 +11,7 @@ from holders import owner
 from rivals import held
 from waiters import Line, Waiter
 
-from airflow_provider_mysqllock._core.lock import line, waiting
+from airflow_provider_mysqllock._core.lock import line
 from airflow_provider_mysqllock._core.lock.claims import Exclusive
 from airflow_provider_mysqllock._core.lock.names import parse_name
 from airflow_provider_mysqllock._core.lock.waiting import Request, Wait
@@ -130,7 +130,7 @@ def test_a_waiter_for_a_list_holds_none_of_its_names_while_another_is_busy(
 
 
 def test_the_holder_of_one_name_gets_another_past_a_waiter_for_both(hook, conn_id, lock_name, monkeypatch):
-    monkeypatch.setattr(waiting, "_OVERTAKE_AFTER", 0.5)
+    monkeypatch.setattr(line, "OVERTAKE_AFTER", 0.5)
     names = [f"{lock_name}.a", f"{lock_name}.b"]
     for ours, other in (names, names[::-1]):
         with hook.lock(ours), Line(conn_id, other) as queue:
@@ -176,6 +176,15 @@ def test_a_line_that_never_empties_keeps_its_order_round_the_ring(conn_id, lock_
         assert waiters.pop(0).finish() is None
         waiters[0].held()
     assert [waiter.finish() for waiter in waiters] == [None] * 4
+
+
+@pytest.mark.parametrize("max_holders", [1, 2])
+def test_waiting_works_in_any_sql_mode(server, make_conn, hook, lock_name, max_holders):
+    mode = "ORACLE" if server.flavor == "mariadb" else "ANSI"
+    with MySqlLockHook(make_conn(server), init_command=f"SET sql_mode='{mode}'") as odd:
+        with hook.lock(lock_name):
+            assert not odd.acquire(lock_name, 0.1, max_holders=max_holders)
+        assert odd.acquire(lock_name, 30, max_holders=max_holders)
 
 
 def test_the_line_is_stored_like_this(server, conn_id, lock_name, queue):

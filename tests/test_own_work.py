@@ -150,6 +150,33 @@ def a_holder_from_its_own_run(stack):
     does_all_its_work(run)
 
 
+def a_conf_that_airflow_has_written_into_the_dags_params(stack):
+    waits(stack, "attached", "this run has a conf of its own", conf={"region": "us"})
+
+
+def a_member_gets_a_free_lock_past_a_waiter_that_needs_its_group_to_end(stack):
+    with held(stack.server, parse_name("member").companion("line:0")):
+        does_all_its_work(stack.trigger("member"))
+
+
+def a_group_that_met_its_own_run_still_waits_after_it_has_left_its_slot(stack):
+    hold = "group.lock_hold"
+    with held(stack.server, parse_name("late_group").companion("line:1")):
+        with paused_work(stack, "late_group"):
+            run = stack.trigger("late_group")
+            says(run, "it has met a holder from its own run", hold)
+            run.wait_task(hold, "up_for_reschedule", "deferred")
+        with held(stack.server, "late_group"):
+            run.until(
+                lambda: (
+                    "skipping" in (log := run.log(hold))
+                    or "held by MySQL" in log
+                    or run.task(hold)["state"] == "deferred"
+                )
+            )
+    does_all_its_work(run)
+
+
 def on_busy_wait(stack):
     waits(stack, "asks_to_wait", "on_busy is 'wait'")
 
@@ -173,6 +200,8 @@ def the_skip_callback_is_told_the_holder(stack):
 
 CASES = [
     a_conf_of_its_own_but_not_the_defaults,
+    a_group_that_met_its_own_run_still_waits_after_it_has_left_its_slot,
+    a_member_gets_a_free_lock_past_a_waiter_that_needs_its_group_to_end,
     catch_up,
     an_asset_event_while_the_consumer_works,
     execution_timeout_ends_a_wait_without_a_slot,
@@ -184,6 +213,7 @@ CASES = [
     a_plain_scheduled_run_skips,
     a_holder_from_its_own_run,
     on_busy_wait,
+    a_conf_that_airflow_has_written_into_the_dags_params,
     the_skip_callback_is_told_the_holder,
 ]
 

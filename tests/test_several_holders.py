@@ -143,6 +143,14 @@ def test_a_reader_that_wants_to_write_through_another_hook_or_spelling_is_told_s
         assert not other.acquire(lock_name)
 
 
+def test_a_reader_that_would_wait_behind_a_writer_for_itself_is_told_so(hook, conn_id, lock_name, queue, join):
+    with hook.lock(lock_name, max_holders=None), MySqlLockHook(conn_id) as other:
+        join(1)
+        queue.reaches(1)
+        with pytest.raises(LockError, match="through another hook"):
+            other.acquire(lock_name, None, max_holders=None)
+
+
 @pytest.mark.parametrize("spelling", [str, str.upper])
 @pytest.mark.parametrize(("has", "wants"), [(1, None), (1, 3), (2, 2), (2, None), (None, None)])
 def test_a_holder_may_ask_again_for_as_much_or_less(hook, lock_name, has, wants, spelling):

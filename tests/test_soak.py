@@ -57,7 +57,7 @@ def test_the_checker_finds_each_kind_of_violation():
 
 @pytest.mark.parametrize(("stopped_at", "kind"), [(3, REMAINING), (30, "overlap")])
 def test_an_overlap_after_a_cut_is_reported_with_its_length_and_must_be_short(stopped_at, kind):
-    cut, early = Hold(0, asked=0, ticks=[1, stopped_at]), Hold(1, asked=0, ticks=[2])
+    cut, early = Hold(0, asked=0, ticks=[1, stopped_at]), Hold(1, asked=0, ticks=[2, 40])
     (case,) = violations([cut, early], [Fault("cut", cut, 1.5, 1.6)], lease=2, unguarded=["cut"])[kind]
 
     assert case.startswith(f"{stopped_at - 2}.000 s")

@@ -219,6 +219,22 @@ def test_as_many_sharers_are_woken_as_fit(server, conn_id, lock_name, looks, mon
     asyncio.run(scenario())
 
 
+def test_behind_a_stuck_line_a_free_lock_wakes_those_who_must_not_wait_on(
+    server, conn_id, lock_name, looks, monkeypatch
+):
+    monkeypatch.setattr(_waitlist.line, "OVERTAKE_AFTER", 0.3)
+
+    async def scenario():
+        with held(server, parse_name(lock_name).companion("line:0")):
+            patient = start([lock_name], conn_id)
+            late, holder = start([lock_name], conn_id, deadline=1), start([lock_name], conn_id, holds_up_others=True)
+            events = await asyncio.wait_for(asyncio.gather(late, holder), 30)
+            await looks()
+            assert ([event["timed_out"] for event in events], patient.done()) == ([True, False], False)
+
+    asyncio.run(scenario())
+
+
 def test_a_turn_is_stored_like_this(server, conn_id, lock_name):
     async def scenario():
         await asyncio.wait_for(start([lock_name], conn_id), 30)
@@ -232,4 +248,5 @@ def test_a_turn_is_stored_like_this(server, conn_id, lock_name):
 def test_a_deferred_waiter_is_stored_like_this():
     stored = {"lock_names": ["a"], "mysql_conn_id": "c", "run_key": "r", "since": 1, "deadline": 3, "timeout": 2}
     assert MySqlLockTrigger(**stored).serialize() == ("airflow_provider_mysqllock.triggers.MySqlLockTrigger", stored)
-    assert MySqlLockTrigger(**stored, max_holders=None).serialize()[1] == stored | {"max_holders": None}
+    later = {"max_holders": None, "holds_up_others": True}
+    assert MySqlLockTrigger(**stored, **later).serialize()[1] == stored | later

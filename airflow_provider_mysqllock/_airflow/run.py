@@ -1,13 +1,16 @@
 """What Airflow tells a task about itself and its run."""
 
 import json
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from airflow.sdk import Context
 
 from airflow_provider_mysqllock._airflow import is_later_attempt
+from airflow_provider_mysqllock._airflow.record import XCOM_KEY
 from airflow_provider_mysqllock._airflow.version import AIRFLOW_VERSION
+from airflow_provider_mysqllock._core.lock.names import parse_names
 
 # Airflow 3.2 calls a run that another DAG has triggered a manual one.
 _KNOWS_TRIGGERED_RUNS = AIRFLOW_VERSION >= (3, 3)
@@ -43,7 +46,7 @@ def circumstances(context: Context) -> Circumstances:
         is_for_an_asset=run.run_type in ("asset_triggered", "asset_materialization"),
         is_for_a_partition=run.partition_key is not None,
         was_triggered_by_a_dag=run.run_type == "operator_triggered" if _KNOWS_TRIGGERED_RUNS else has_no_user,
-        has_own_conf=_differs(run.conf or {}, task.dag.params.dump()),
+        has_own_conf=_differs(run.conf or {}, _defaults(task)),
         depends_on_past=task.depends_on_past or task.wait_for_downstream,
         is_mapped=index is not None and index >= 0,
     )
@@ -57,6 +60,25 @@ def first_start(context: Context) -> float | None:
     """When a try that has been rescheduled first started, in seconds since the epoch."""
     date = context["ti"].get_first_reschedule_date(context)
     return date.timestamp() if date else None
+
+
+def held_in_this_run(context: Context) -> set[str]:
+    """The keys of the names that the run's other tasks and groups have held, as far as their records say."""
+    ti = context["ti"]
+    lockers = (task for task in context["dag"].tasks if {"lock_name", "mysql_lock_name"} & set(task.template_fields))
+    keys: set[str] = set()
+    for task in lockers:
+        with suppress(TypeError, KeyError, ValueError):  # Anyone may edit an XCom.
+            found = ti.xcom_pull(task.task_id, key=XCOM_KEY) or []
+            # A mapped task gives a list of records for each instance.
+            records = (record for entry in found for record in (entry if isinstance(entry, list) else [entry]))
+            keys.update(name.key for one in records if one["state"] == "holding" for name in parse_names(one["names"]))
+    return keys
+
+
+def _defaults(task: Any) -> dict[str, Any]:
+    """Airflow writes the run's conf into those of the DAG's params that the task has no copy of."""
+    return {key: value for key, value in task.dag.params.dump().items() if key in task.params}
 
 
 def _differs(conf: dict[str, Any], defaults: dict[str, Any]) -> bool:

@@ -57,7 +57,8 @@ class TaskWait(Wait):
             raise LockError(f"The wait for {describe(names)} failed in the triggerer. {error}", names[0].text)
         self.defers = bool(resumed_with) or is_deferrable(options)
         self.in_turn = self._event.get("timed_out") is False
-        self.holds_up_others = run.may_have_a_parent(context)
+        self._may_have_a_parent = run.may_have_a_parent(context)
+        self.holds_up_others = self._may_have_a_parent or membership.is_member()
         self.has_left = False
         """Whether the task is to wait on without its slot."""
         self.since: float | None = self._event.get("since") or run.first_start(context)
@@ -77,7 +78,7 @@ class TaskWait(Wait):
             return False
         if self._event:
             return self._event.get("deadline") is None
-        return self._reschedules > 0 and not (self._group and self._options.timeout)
+        return self._reschedules > 0 and not self._group
 
     def start(self) -> None:
         self._started_at = time.monotonic()
@@ -94,6 +95,9 @@ class TaskWait(Wait):
     def decide(self, obstacle: Obstacle) -> Verdict:
         if obstacle.blocker and obstacle.blocker.is_of_our_run:
             self.reason = self._reason_if(met_own_run=True)
+        # A group is rescheduled for other reasons too, so it has to ask whether it may have met its own run before.
+        if not self.seconds_left and self._group and self._reschedules:
+            self.reason = self._reason_if(met_own_run=obstacle.name.key in run.held_in_this_run(self._context))
         if not self.seconds_left:
             return Verdict.GIVE_UP
         self._refuse_to_wait_for_the_parent(obstacle)
@@ -103,7 +107,7 @@ class TaskWait(Wait):
 
     def _keeps_its_slot(self, obstacle: Obstacle) -> bool:
         stayed, position = time.monotonic() - self._started_at, obstacle.position
-        if not obstacle.blocker and stayed < _LINE_MOVES:
+        if not obstacle.blocker and (stayed < _LINE_MOVES or self.holds_up_others):  # That one will overtake.
             return True
         if self.defers:
             return False
@@ -114,10 +118,12 @@ class TaskWait(Wait):
             return True
         if not position.is_first or line.is_crowded(obstacle.conn):
             return False
-        return stayed < _ALONE_IN_LINE or position.has_followers()
+        # A writer's place is also what keeps further readers out.
+        is_writer = self._options.max_holders == 1 and obstacle.blocker and obstacle.blocker.shares
+        return stayed < _ALONE_IN_LINE or bool(is_writer) or position.has_followers()
 
     def _refuse_to_wait_for_the_parent(self, obstacle: Obstacle) -> None:
-        if self.holds_up_others and obstacle.blocker and self._waited >= _PARENT_ENDS:
+        if self._may_have_a_parent and obstacle.blocker and self._waited >= _PARENT_ENDS:
             ti, ids = self._context["ti"], blockers.connection_ids(obstacle.conn, obstacle.name)
             if parent := notices.parent_among(obstacle.conn, ids, ti.dag_id, ti.run_id):
                 raise LockError(
@@ -141,7 +147,7 @@ class TaskWait(Wait):
     def _defer(self, conn_id: str) -> NoReturn:
         assert self.since
         deadline = math.inf if self.reason else self.since + self._options.timeout
-        if self.holds_up_others and self._waited < _PARENT_ENDS:  # Only the task can find its parent.
+        if self._may_have_a_parent and self._waited < _PARENT_ENDS:  # Only the task can find its parent.
             deadline = min(deadline, self.since + _PARENT_ENDS + _LINE_MOVES)
         trigger = MySqlLockTrigger(
             [name.text for name in self._names],
@@ -150,6 +156,7 @@ class TaskWait(Wait):
             self.since,
             deadline if math.isfinite(deadline) else None,  # JSON has no infinity.
             max_holders=self._options.max_holders,
+            holds_up_others=self.holds_up_others,
         )
         # execution_timeout ends a wait on a worker, but Airflow does not count the time that a task is deferred.
         limit = self._task.execution_timeout

@@ -7,9 +7,11 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 from airflow.providers.standard.operators.bash import BashOperator
+from airflow.providers.standard.operators.python import PythonOperator
 from airflow.providers.standard.operators.trigger_dagrun import TriggerDagRunOperator
 from airflow.sdk import DAG, Asset, CronPartitionTimetable, Param, task
 
+from airflow_provider_mysqllock.groups import MySqlLockTaskGroup
 from airflow_provider_mysqllock.hooks import get_current_lock
 from airflow_provider_mysqllock.operators import MySqlLockOperator, locked
 
@@ -108,3 +110,15 @@ with DAG("tenants"):
 
 with DAG("unrelated_work"):
     BashOperator(task_id="work", bash_command="true")
+
+attached = DAG("attached", params={"region": "eu"})
+attached.add_task(step())
+
+with DAG("member"), MySqlLockTaskGroup("group", lock_name="member.outer"):
+    step(lock_name="member")
+
+with DAG("late_group"):
+    step("first")
+    with MySqlLockTaskGroup("group", lock_name="late_group", lock_timeout=1) as late:
+        PythonOperator(task_id="work", python_callable=work)
+    BashOperator(task_id="before", bash_command="until ls $SCRATCH_DIR/late_group.began.*; do sleep 0.1; done") >> late

@@ -19,18 +19,22 @@ class Blocker:
     """Whether it, or another holder of the name, belongs to the waiter's DAG run."""
     works: bool
     """Whether an exclusive holder's work is known to be under way."""
+    shares: bool = False
+    """Whether nobody has the name for itself, so that the holders are sharers or members."""
 
 
 def blocker(conn: Connection, claim: Claim, run: str | None) -> Blocker | None:
-    id_, marker_id = conn.select(f"{claim.blocker_sql} a,IS_USED_LOCK({claim.name.marker_sql}) b")
+    name = claim.name
+    id_, owner, marker = conn.select(
+        f"{claim.blocker_sql} a,IS_USED_LOCK({name.sql}) b,IS_USED_LOCK({name.marker_sql}) c"
+    )
     if id_ is None:
         return None
-    if run and is_of_run(conn, connection_ids(conn, claim.name), run):
-        return Blocker(id_, True, bool(marker_id))
+    is_ours = bool(run and is_of_run(conn, connection_ids(conn, name), run))
     # A holder from our run that has just ended looks like a stranger, so a stranger counts only if it is still there.
-    if run and conn.select(f"{claim.blocker_sql} a")[0] != id_:
+    if run and not is_ours and conn.select(f"{claim.blocker_sql} a")[0] != id_:
         return None
-    return Blocker(id_, False, bool(marker_id))
+    return Blocker(id_, is_ours, works=bool(marker), shares=not (owner or marker))
 
 
 def is_of_run(conn: Connection, ids: Iterable[int], run: str) -> bool:

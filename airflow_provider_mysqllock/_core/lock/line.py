@@ -22,6 +22,11 @@ MAX_LENGTH = 200
 """Further waiters wait for a place, in no order. The rest of the ring stays free, to show where the line begins."""
 CROWDED = "mysqllock:crowded"
 """A lock that is held while the members of a group get no worker slot. Waiters then give theirs up."""
+OVERTAKE_AFTER = 12.0
+"""How long a lock is free before the holder of another goes ahead of the line. A woken task has less time to start.
+
+The first in line may need that other lock too, and then neither could ever go on.
+"""
 
 _CHAIN = 24
 """Every so many places, a waiter polls. The server takes a chain of over 32 blocked connections for a deadlock."""
@@ -35,7 +40,7 @@ def places(conn: Connection, name: LockName) -> list[int]:
     """
     # They come as bits in one row, since the driver is slow to read many rows.
     starts = range(0, PLACES, 64)
-    bit = f"IF({nth_user(name, 'line:')},1<<n%64,0)"
+    bit = f"IF({nth_user(name, 'line:')},1<<(n&63),0)"
     columns = ",".join(f"BIT_OR(IF(n BETWEEN {start} AND {start + 63},{bit},0)) a" for start in starts)
     words = conn.select(f"{columns} FROM {numbers(PLACES, backwards=True)}")
     taken = zip(starts, words, strict=True)
@@ -58,6 +63,10 @@ def in_order(taken: list[int]) -> list[int]:
 
 def _is_full(line: list[int]) -> bool:
     return bool(line) and (line[-1] - line[0]) % PLACES + 1 >= MAX_LENGTH
+
+
+def writer_waits(conn: Connection, name: LockName) -> bool:
+    return bool(conn.select(f"{user(name, 'writer')} a")[0])
 
 
 def is_crowded(conn: Connection) -> bool:

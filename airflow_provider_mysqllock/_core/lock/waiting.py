@@ -28,8 +28,6 @@ _REPORT_EVERY = 60
 _POLL = 0.01
 _SECOND_CHANCE = 0.05
 """How long to wait for a holder that shows no work. It may be a rival that is about to give the name back."""
-_OVERTAKE_AFTER = 12.0
-"""How long a lock is free before a holder of another lock goes ahead of the line. A woken task has less to start."""
 
 
 class _Thread(threading.local):
@@ -234,10 +232,11 @@ class _Taking:
         return False
 
     def _may_overtake(self) -> bool:
-        """The first in line may need a second name, whose holder waits for us. Keeping our place would be deadlock."""
         self._free_since = self._free_since or time.monotonic()
         holds_a_lock = any(session.claims and not session.ended for session in _thread.sessions)
-        return (holds_a_lock or self._wait.holds_up_others) and time.monotonic() - self._free_since >= _OVERTAKE_AFTER
+        return (
+            holds_a_lock or self._wait.holds_up_others
+        ) and time.monotonic() - self._free_since >= line.OVERTAKE_AFTER
 
 
 def _busy(conn: Connection, name: LockName, blocker: Blocker | None) -> LockBusyError:
@@ -258,11 +257,17 @@ def _held(session: Session) -> list[Claim]:
 
 
 def _refuse_to_wait_for_oneself(conn: Connection, wanted: Claim) -> None:
-    """Raise if this thread has a seat of the name, on this server, through another hook."""
-    for session in _thread.sessions:
+    """Raise if this thread holds the name on this server through another hook, and that is what it waits for."""
+    for session in (one for one in _thread.sessions if not one.ended):
         for held in _held(session):
             if held.name.key == wanted.name.key and conn.select(f"{held.check_sql(session)} a")[0]:
                 refuse_narrower(held, wanted.max_holders)
+                if held.max_holders == 1 or line.writer_waits(conn, held.name):
+                    raise LockError(
+                        f"This thread holds lock {held.name} through another hook, so this one would wait for itself. "
+                        "Take it again through the same hook, such as get_current_lock().hook.",
+                        held.name.text,
+                    )
 
 
 def refuse_narrower(held: Claim, max_holders: int | None) -> None:

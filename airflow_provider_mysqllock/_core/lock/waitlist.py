@@ -46,6 +46,10 @@ class Waiter:
     since: float
     deadline: float
     """It becomes infinite when the waiter meets a holder from its own run."""
+    holds_up_others: bool = False
+    """As in ``waiting.Wait``."""
+    free_since: float = math.inf
+    """Since when its locks have been free, while others stood ahead of it."""
     woken: Future[bool] = field(default_factory=Future)
     """True: it is this waiter's turn. False: its deadline has passed. Cancel it to leave."""
 
@@ -117,12 +121,13 @@ class _Waitlist:
         first = self._move_up(waiters)
         if time.monotonic() < self._awake_at:
             return
-        watched = [waiter for waiter in waiters if waiter in first or math.isfinite(waiter.deadline)]
+        impatient = {waiter for waiter in waiters if math.isfinite(waiter.deadline) or waiter.holds_up_others}
+        watched = [waiter for waiter in waiters if waiter in first or waiter in impatient]
         # One cheap question finds most of the locks that are busy.
         owners = survey.owners(self._conn, {claim.name for waiter in watched for claim in waiter.claims})
         blocker_of = cache(self._blocker)
         for waiter in watched:
-            if math.isfinite(waiter.deadline) or not any(owners[claim.name] for claim in waiter.claims):
+            if waiter in impatient or not any(owners[claim.name] for claim in waiter.claims):
                 self._serve(waiter, waiter in first, blocker_of)
 
     def _blocker(self, name: LockName, max_holders: int | None) -> tuple[int, ...]:
@@ -162,13 +167,20 @@ class _Waitlist:
 
     def _serve(self, waiter: Waiter, is_first: bool, blocker_of: Callable[..., tuple[int, ...]]) -> None:
         if claim := next((claim for claim in waiter.claims if blocker_of(claim.name, claim.max_holders)), None):
+            waiter.free_since = math.inf
             if is_first:
                 self._positions[waiter].hold_back_sharers(claim)
             if self._is_of_run(blocker_of(claim.name, claim.max_holders), waiter.run):
                 waiter.deadline = math.inf
             elif time.time() >= waiter.deadline:
                 _wake(waiter, False)
-        elif is_first and turns.begin(self._conn, waiter.claims[0].name):
+        elif not is_first:
+            # Its task will ask out of turn, since nobody gives up over a lock that is free.
+            waiter.free_since = min(waiter.free_since, time.time())
+            overtakes = waiter.holds_up_others and time.time() - waiter.free_since >= line.OVERTAKE_AFTER
+            if overtakes or time.time() >= waiter.deadline:
+                _wake(waiter, overtakes)
+        elif turns.begin(self._conn, waiter.claims[0].name):
             self._turns[waiter] = time.monotonic() + TURN * _wake(waiter, True)
 
 

@@ -291,17 +291,6 @@ class Connection(pymysql.connections.Connection):
         # Without LIMIT, sql_select_limit=0 would give no row and take no lock.
         return self.rows(f"SELECT {columns} LIMIT 1", timeout)[0]
 
-    def read_insert_id(self, sql: bytes, statements: int) -> int:
-        """Send statements that give no rows, and parse only the first answer. For :meth:`call`."""
-        self._execute_command(COMMAND.COM_QUERY, sql)
-        read: Any = super()._read_packet
-        first, *_ = answers = [read() for _ in range(statements)]
-        for answer in answers:
-            self._read_notices(answer.get_all_data())
-        first.advance(1)
-        first.read_length_encoded_integer()  # The affected rows.
-        return int(first.read_length_encoded_integer())
-
     @property
     def settings_pinned(self) -> bool:
         return self._pinned_wait_timeout is not None

@@ -212,19 +212,6 @@ class Handle:
             self._note_result(Stake.SNAPSHOT)
             return affected
 
-    def write_and_commit(self, sql: str, statements: int) -> int:
-        """A whole transaction in one round trip. Returns the first statement's insert id.
-
-        The caller holds ``mutex``, has seen that no transaction is open, and rolls back on an error.
-        """
-        shared, conn = self._shared, self._conn
-        request = f"{sql};COMMIT".encode(conn.encoding, "surrogateescape")
-        self._set_up_connection()
-        shared.total = Stake.SNAPSHOT
-        insert_id: int = shared.call(conn.read_insert_id, request, statements + 1)
-        shared.total = Stake.NOTHING
-        return insert_id
-
     def _prepare(self, stake: Stake) -> None:
         """Make the connection ready for a statement, or refuse the statement."""
         shared = self._shared
