@@ -11,6 +11,7 @@ from holders import Holder
 
 from devstack import ROOT, servers
 from devstack.airflow import AirflowStack
+from devstack.cluster import Cluster
 from devstack.network import FaultyNetwork
 
 # Airflow reads these when it is first imported, which is after this file.
@@ -83,6 +84,18 @@ def airflow(request, mysql):
         users={"viewer": "viewer", "user": "user", "op": "op"},
     ) as stack:
         yield stack
+
+
+@pytest.fixture(scope="module", params=["mysql", "mariadb"])
+def cluster(request):
+    """A primary and its replica behind haproxy."""
+    try:
+        servers.find_program("haproxy")
+        cluster = Cluster(request.param)
+    except servers.NotInstalledError as error:
+        pytest.skip(str(error))
+    with cluster:
+        yield cluster
 
 
 @pytest.fixture(params=["mysql", "mariadb"])

@@ -2,22 +2,9 @@
 
 import pytest
 
-from devstack import servers
-from devstack.cluster import Cluster
 from devstack.contender import SHARING, STYLES
 from devstack.history import REMAINING, Fault, Hold, violations
 from devstack.soak import KINDS, Soak
-
-
-@pytest.fixture(scope="module", params=["mysql", "mariadb"])
-def cluster(request):
-    try:
-        servers.find_program("haproxy")
-        cluster = Cluster(request.param)
-    except servers.NotInstalledError as error:
-        pytest.skip(str(error))
-    with cluster:
-        yield cluster
 
 
 @pytest.mark.slow

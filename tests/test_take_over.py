@@ -12,8 +12,7 @@ import pytest
 from holders import Holder
 
 from airflow_provider_mysqllock.errors import LockError
-from devstack import processes, servers
-from devstack.cluster import Cluster
+from devstack import processes
 from devstack.wait import until
 
 pytestmark = pytest.mark.slow
@@ -49,17 +48,6 @@ def ends_just_after_the_fault(work):
 
 
 BODIES = [sleeping, a_child, a_thread_pool, a_slow_finally, ends_just_after_the_fault]
-
-
-@pytest.fixture(scope="module", params=["mysql", "mariadb"])
-def pair(request):
-    try:
-        servers.find_program("haproxy")
-        cluster = Cluster(request.param)
-    except servers.NotInstalledError as error:
-        pytest.skip(str(error))
-    with cluster:
-        yield cluster
 
 
 def next_holder(cluster, name):
@@ -106,13 +94,13 @@ def take_over(cluster, fault, folder, monkeypatch, *, delay=DELAY, bodies=BODIES
 @pytest.mark.parametrize(
     "fault", ["crash_and_restart", "fall_silent_and_start_a_standby", "switch_over", "fall_silent"]
 )
-def test_the_old_work_stops_first_and_is_not_green(pair, fault, tmp_path, monkeypatch):
-    overlaps = take_over(pair, fault, tmp_path, monkeypatch)
+def test_the_old_work_stops_first_and_is_not_green(cluster, fault, tmp_path, monkeypatch):
+    overlaps = take_over(cluster, fault, tmp_path, monkeypatch)
 
     # MariaDB does not record when it became writable, so there the old holder's own stop is the only bound.
-    bounds = {"switch_over": 6, "fall_silent": DELAY} if pair.flavor == "mariadb" else {}
+    bounds = {"switch_over": 6, "fall_silent": DELAY} if cluster.flavor == "mariadb" else {}
     assert max(overlaps.values()) < bounds.get(fault, 0), overlaps
 
 
-def test_without_the_delay_the_work_overlaps(pair, tmp_path, monkeypatch):
-    assert take_over(pair, "fall_silent", tmp_path, monkeypatch, delay=0, bodies=[sleeping])[sleeping] > 0
+def test_without_the_delay_the_work_overlaps(cluster, tmp_path, monkeypatch):
+    assert take_over(cluster, "fall_silent", tmp_path, monkeypatch, delay=0, bodies=[sleeping])[sleeping] > 0

@@ -2,7 +2,7 @@
 
 import threading
 
-from airflow_provider_mysqllock._core.lock import line, survey
+from airflow_provider_mysqllock._core.lock import survey
 from airflow_provider_mysqllock._core.lock.names import parse_name
 from airflow_provider_mysqllock.hooks import MySqlLockHook, internals
 from devstack.wait import until
@@ -53,7 +53,7 @@ class Line:
         self._connecting.__exit__(*exc_info)
 
     def ids(self):
-        return line.standing(self._conn, self._name)
+        return survey.lines(self._conn, [self._name])[self._name]
 
     def reaches(self, length):
         until(lambda: len(self.ids()) == length, 60, f"a line of {length}", interval=0.003)

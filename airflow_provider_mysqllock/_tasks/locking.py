@@ -14,14 +14,13 @@ from airflow.sdk.exceptions import AirflowSkipException
 
 from airflow_provider_mysqllock._airflow import wrapping
 from airflow_provider_mysqllock._core.lock.claims import claims_for
-from airflow_provider_mysqllock._core.lock.names import LockName, parse_names
+from airflow_provider_mysqllock._core.lock.names import parse_names
 from airflow_provider_mysqllock._core.lock.options import LockOptions, parse_conn_id
 from airflow_provider_mysqllock._core.lock.waiting import Request, Wait
 from airflow_provider_mysqllock._tasks.membership import member_claims, own_names
 from airflow_provider_mysqllock._tasks.refusals import kill_once
 from airflow_provider_mysqllock._tasks.report import Report
 from airflow_provider_mysqllock._tasks.waiting import TaskWait
-from airflow_provider_mysqllock._tasks.waiting import is_deferrable as is_deferrable
 from airflow_provider_mysqllock.errors import LockBusyError
 from airflow_provider_mysqllock.hooks import MySqlLockHook, internals
 
@@ -48,7 +47,7 @@ def run_locked(
     name: object,
     conn_id: str,
     options: LockOptions,
-    member_of: Mapping[str, Any] | LockName | None = None,
+    member_of: Mapping[str, Any] | None = None,
     group: bool = False,
     own_work: str | None = None,
 ) -> T:
@@ -62,8 +61,7 @@ def run_locked(
     sql_settings = _sql_settings(task, parse_conn_id(conn_id))
     with MySqlLockHook(conn_id, lease=options.lease, **(sql_settings or {})) as hook:
         if member_of:  # It can only have to wait for a free marker, which other members give back.
-            hold = {"names": name, "token": member_of.text} if isinstance(member_of, LockName) else member_of
-            request = Request(member_claims(hold), Wait(math.inf))
+            request = Request(member_claims(member_of), Wait(math.inf))
         else:
             names = own_names(names, hook, options.max_holders)
             wait = TaskWait(task, context, names, options, group=group, group_reason=own_work)

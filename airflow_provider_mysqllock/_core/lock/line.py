@@ -47,13 +47,6 @@ def places(conn: Connection, name: LockName) -> list[int]:
     return in_order([start + n for start, word in taken for n in range(word.bit_length()) if word >> n & 1])
 
 
-def standing(conn: Connection, name: LockName) -> list[int]:
-    """The ids of the connections in the line, from the first to the last. A triggerer's is there once for each."""
-    rows = conn.rows(f"SELECT n,{nth_user(name, 'line:')} a FROM {numbers(PLACES)} HAVING a LIMIT {PLACES}")
-    ids = dict(rows)
-    return [ids[place] for place in in_order(list(ids))]
-
-
 def in_order(taken: list[int]) -> list[int]:
     """The places from the first to the last. The lowest number is not always the first."""
     ring = sorted(taken)

@@ -68,11 +68,6 @@ class LockName:
         """Markers for work that runs in other processes than the holder's. Locks are not shared, so one each."""
         return tuple(literal(self.companion(str(slot))) for slot in range(MEMBER_MARKERS))
 
-    @cached_property
-    def any_member_sql(self) -> str:
-        """An expression for the connection id of a session that holds a member marker, or NULL."""
-        return "COALESCE(" + ",".join(f"IS_USED_LOCK({marker})" for marker in self.member_markers_sql) + ")"
-
 
 def run_tag_prefix(run: str) -> str:
     """Every session of a DAG run holds this prefix plus its connection id, so a waiter can tell whose it is."""
