@@ -8,7 +8,7 @@ from holders import owner
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from airflow_provider_mysqllock._core.lock.names import MEMBER_MARKERS, parse_name, parse_names, run_tag_prefix
+from airflow_provider_mysqllock._core.lock.names import MEMBER_MARKERS, parse_name, parse_names, run_badge_prefix
 from airflow_provider_mysqllock.hooks import MySqlLockHook
 
 
@@ -37,7 +37,7 @@ def test_the_mapping_is_pinned_so_that_releases_exclude_each_other(hook, server,
 def test_member_markers_and_run_tags_are_pinned(hook, server):
     key = parse_name("billing.task.refresh").key
     assert MEMBER_MARKERS == 32
-    assert run_tag_prefix("dag\nrun\n0.5") == "mysqllock:run:b547894f197525eeb81a6716:"
+    assert run_badge_prefix("dag\nrun\n0.5") == "mysqllock:run:b547894f197525eeb81a6716:"
     for slot in (0, 31):
         with server.connect() as member:
             member.cursor().execute(f"SELECT GET_LOCK('mysqllock:{key}:{slot}', 0)")

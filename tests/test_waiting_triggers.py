@@ -10,7 +10,7 @@ from waiters import Line
 from airflow_provider_mysqllock._core.lock import turns
 from airflow_provider_mysqllock._core.lock import waitlist as _waitlist
 from airflow_provider_mysqllock._core.lock.line import Position
-from airflow_provider_mysqllock._core.lock.names import parse_name, run_tag_prefix
+from airflow_provider_mysqllock._core.lock.names import parse_name, run_badge_prefix
 from airflow_provider_mysqllock.hooks import MySqlLockHook
 from airflow_provider_mysqllock.triggers import MySqlLockTrigger
 from devstack.wait import until
@@ -136,7 +136,7 @@ def test_a_waiter_sleeps_until_all_its_names_and_their_markers_are_free(server, 
 def test_the_deadline_ends_a_wait_unless_the_holder_is_of_the_same_run(server, conn_id, lock_name, looks):
     async def scenario():
         with held(server, lock_name) as holder:
-            holder.execute("DO GET_LOCK(CONCAT(%s, CONNECTION_ID()), 0)", [run_tag_prefix("ours")])
+            holder.execute("DO GET_LOCK(CONCAT(%s, CONNECTION_ID()), 0)", [run_badge_prefix("ours")])
             deadline = time.time() + 0.3
             sibling, stranger = (
                 start([lock_name], conn_id, run, deadline=deadline, timeout=0.3) for run in ("ours", "another")

@@ -18,7 +18,7 @@ from airflow_provider_mysqllock._airflow import reporting
 from airflow_provider_mysqllock._airflow.record import XCOM_KEY, Record, State
 from airflow_provider_mysqllock._core.lock import holders
 from airflow_provider_mysqllock._core.lock.claims import HolderGoneError
-from airflow_provider_mysqllock._core.lock.names import describe, run_tag_prefix
+from airflow_provider_mysqllock._core.lock.names import describe, run_badge_prefix
 from airflow_provider_mysqllock._core.lock.waiting import Request
 from airflow_provider_mysqllock._tasks.publisher import Publisher
 from airflow_provider_mysqllock._tasks.waiting import TaskWait
@@ -110,7 +110,7 @@ class Report:
             record = self._hold(acquired_at)
             with suppress(pymysql.Error):  # The lease reports a connection in trouble.
                 holders.stamp(session.marker, session.main_id, time.time() - acquired_at)
-        tag = f"{run_tag_prefix(session.settings.run or '')}{session.main_id}"
+        tag = f"{run_badge_prefix(session.settings.run or '')}{session.main_id}"
         first = not self._records
         self._write(replace(record, sessions=(session.main_id, session.marker_id), tag=tag))
         if first:  # Airflow itself stores a task's links only when the task ends.

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from airflow_provider_mysqllock._core.lock.claims import CREW_MARKERS, Claim
-from airflow_provider_mysqllock._core.lock.names import LockName, run_tag_prefix
+from airflow_provider_mysqllock._core.lock.names import LockName, run_badge_prefix
 from airflow_provider_mysqllock._core.lock.options import MAX_HOLDERS
 from airflow_provider_mysqllock._core.lock.sql import nth_user, numbers
 from airflow_provider_mysqllock._core.mysql.connection import Connection
@@ -38,7 +38,7 @@ def blocker(conn: Connection, claim: Claim, run: str | None) -> Blocker | None:
 
 
 def is_of_run(conn: Connection, ids: Iterable[int], run: str) -> bool:
-    badges = "".join(f"IS_USED_LOCK('{run_tag_prefix(run)}{id_:d}')," for id_ in ids)
+    badges = "".join(f"IS_USED_LOCK('{run_badge_prefix(run)}{id_:d}')," for id_ in ids)
     return bool(conn.select(f"COALESCE({badges}0) a")[0])
 
 

@@ -69,7 +69,7 @@ class LockName:
         return tuple(literal(self.companion(str(slot))) for slot in range(MEMBER_MARKERS))
 
 
-def run_tag_prefix(run: str) -> str:
+def run_badge_prefix(run: str) -> str:
     """Every session of a DAG run holds this prefix plus its connection id, so a waiter can tell whose it is."""
     return f"mysqllock:run:{digest(run)}:"
 

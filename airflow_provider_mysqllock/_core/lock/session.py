@@ -15,7 +15,7 @@ import pymysql
 
 from airflow_provider_mysqllock._core.lock import holders
 from airflow_provider_mysqllock._core.lock.lease import GIVE_UP, Lease
-from airflow_provider_mysqllock._core.lock.names import LockName, describe, run_tag_prefix
+from airflow_provider_mysqllock._core.lock.names import LockName, describe, run_badge_prefix
 from airflow_provider_mysqllock._core.mysql import topology
 from airflow_provider_mysqllock._core.mysql.connection import Connection
 from airflow_provider_mysqllock._core.mysql.endpoint import Endpoint
@@ -113,8 +113,8 @@ class Session:
             # A streaming cursor that pauses makes the server wait to write, and the lease must cover that too.
             write_timeout = f"CAST(GREATEST(@@net_write_timeout,{seconds}) AS UNSIGNED)"
             conn.rows(f"SET SESSION wait_timeout={seconds},net_write_timeout={write_timeout}{setup}")
-            tag = f"GET_LOCK(CONCAT('{run_tag_prefix(settings.run)}',CONNECTION_ID()),0)" if settings.run else "1"
-            proved, connection_id, _ = conn.select(f"{first_column} a,CONNECTION_ID() b,{tag} c")
+            badge = f"GET_LOCK(CONCAT('{run_badge_prefix(settings.run)}',CONNECTION_ID()),0)" if settings.run else "1"
+            proved, connection_id, _ = conn.select(f"{first_column} a,CONNECTION_ID() b,{badge} c")
         except BaseException:
             conn.hang_up()
             raise
