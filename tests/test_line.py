@@ -187,6 +187,14 @@ def test_waiting_works_in_any_sql_mode(server, make_conn, hook, lock_name, max_h
         assert odd.acquire(lock_name, 30, max_holders=max_holders)
 
 
+def test_each_place_is_seen(hook, server, lock_name):
+    name, conn = parse_name(lock_name), hook._session().main
+    with held(server) as cursor:
+        for place in range(line.PLACES):
+            cursor.execute("DO RELEASE_ALL_LOCKS(), GET_LOCK(%s, 0)", [name.companion(f"line:{place}")])
+            assert line.places(conn, name) == [place]
+
+
 def test_the_line_is_stored_like_this(server, conn_id, lock_name, queue):
     with held(server, lock_name):
         waiters = [Waiter(conn_id, lock_name, then=list) for _ in range(2)]

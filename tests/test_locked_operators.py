@@ -55,7 +55,7 @@ def test_tasks_of_every_kind_exclude_one_another_and_keep_their_ways(start, mysq
         for task_id, index in KINDS:
             state = run.wait_task(task_id, "running", "failed", map_index=index, timeout=240)
             assert state == "running", run.log(task_id, map_index=index)
-            run.until(lambda t=task_id, i=index: "; waiting." in run.log(t, map_index=i))
+            run.until(lambda t=task_id, i=index: "; waiting" in run.log(t, map_index=i))
         assert not any(ticks(run, *kind) for kind in KINDS)
     assert run.wait(240) == "success", run.describe()
     assert not overlaps((times[0], times[-1]) for times in (ticks(run, *kind) for kind in KINDS))

@@ -186,7 +186,7 @@ def fails_while_its_pool_is_busy(work):
         item.result()
         assert sys.pool.submit(int).result() == 0
         with hook.lock(f"{work.name}.inner", timeout=20):
-            pass
+            sys.pool.shutdown()  # Its workers would keep this process from exiting.
 
 
 @pytest.mark.parametrize("prepare", [start_an_executor, start_a_thread_pool])

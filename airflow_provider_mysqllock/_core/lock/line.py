@@ -31,6 +31,8 @@ The first in line may need that other lock too, and then neither could ever go o
 _CHAIN = 24
 """Every so many places, a waiter polls. The server takes a chain of over 32 blocked connections for a deadlock."""
 _POLL = 0.005
+_WORD = 52
+"""Bits in one column. MariaDB would take the 64th for a sign."""
 
 
 def places(conn: Connection, name: LockName) -> list[int]:
@@ -39,9 +41,8 @@ def places(conn: Connection, name: LockName) -> list[int]:
     They are read from the back. Waiters close gaps in the same direction, so none slips past the look.
     """
     # They come as bits in one row, since the driver is slow to read many rows.
-    starts = range(0, PLACES, 64)
-    bit = f"IF({nth_user(name, 'line:')},1<<(n&63),0)"
-    columns = ",".join(f"BIT_OR(IF(n BETWEEN {start} AND {start + 63},{bit},0)) a" for start in starts)
+    starts, used = range(0, PLACES, _WORD), nth_user(name, "line:")
+    columns = ",".join(f"BIT_OR(IF(n BETWEEN {at} AND {at + _WORD - 1} AND {used},1<<(n-{at}),0)) a" for at in starts)
     words = conn.select(f"{columns} FROM {numbers(PLACES, backwards=True)}")
     taken = zip(starts, words, strict=True)
     return in_order([start + n for start, word in taken for n in range(word.bit_length()) if word >> n & 1])
