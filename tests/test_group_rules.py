@@ -7,6 +7,7 @@ import pytest
 from airflow.sdk import DAG, BaseOperator
 
 from airflow_provider_mysqllock._airflow.scheduler import Usage
+from airflow_provider_mysqllock._groups import children, member
 from airflow_provider_mysqllock._groups.layout import GroupRun
 from airflow_provider_mysqllock._groups.scheduling import has_room
 from airflow_provider_mysqllock._groups.watch import Watch
@@ -50,3 +51,7 @@ def test_state_that_we_do_not_know_keeps_the_lock_even_past_max_idle(other, monk
 )
 def test_hold_tasks_leave_slots_for_members(usage, above, levels, expected):
     assert has_room(usage, 0, above, levels) is expected
+
+
+def test_a_members_xcoms_are_stored_like_this():
+    assert (member._LEFT, children._DAG_ID) == ("mysqllock_left.", "mysqllock_triggers")
