@@ -14,6 +14,7 @@ from airflow.sdk import conf
 from airflow.sdk.exceptions import AirflowSkipException, DownstreamTasksSkipped
 
 from airflow_provider_mysqllock import _airflow
+from airflow_provider_mysqllock._airflow.wrapping import LEAVING
 from airflow_provider_mysqllock._core.lock import blockers, holders, options
 from airflow_provider_mysqllock._core.lock.claims import Claim, claims_for
 from airflow_provider_mysqllock._core.lock.locker import Locker
@@ -36,6 +37,7 @@ _POOL_OPTIONS = ("poolclass", "pool_size", "max_overflow", "pool_timeout", "pool
 _TOKEN_VARIABLE = "MYSQL_LOCK_FENCING_TOKEN"
 _inherited_token = os.environ.get(_TOKEN_VARIABLE)
 _held: list["HeldLock"] = []
+"""The open ``with`` blocks of all threads. Change it one item at a time, and loop over a copy."""
 
 
 class MySqlLockHook(MySqlHook):
@@ -99,14 +101,16 @@ class MySqlLockHook(MySqlHook):
     @shielded
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if self._closes_on_exit.pop():
-            _held[:] = [lock for lock in _held if lock.hook is not self]
+            for lock in _held[:]:
+                if lock.hook is self:
+                    _held.remove(lock)
             _export_token()
-            self._locker.close(_failure(error))
+            self._locker.close(_failure(error), goes_on=_can_report_loss(error))
 
     @shielded
     def close(self) -> None:
         """Release what is still held and end the session. Raises ``LockLostError`` if a lock was lost."""
-        if self._locker.is_working and any(lock.hook is self for lock in _held):
+        if self._locker.is_working and any(lock.hook is self for lock in _held[:]):
             raise LockError("This hook cannot be closed inside its own lock. It is released when the block ends.")
         self._locker.close(_abort_in_flight(), goes_on=False)
 
@@ -157,6 +161,20 @@ class MySqlLockHook(MySqlHook):
     def get_conn(self) -> Any:
         """The session, as a DB-API connection. Closing it rolls back what is uncommitted and keeps the session."""
         return transactions.Handle(self._session().transactions, self)
+
+    # The inherited bulk methods commit on a connection from get_conn(), which would commit others' writes too.
+
+    def bulk_load(self, table: str, tmp_file: str) -> None:
+        with self.transaction():
+            super().bulk_load(table, tmp_file)
+
+    def bulk_load_custom(self, table: str, tmp_file: str, *args: Any, **kwargs: Any) -> None:
+        with self.transaction():
+            super().bulk_load_custom(table, tmp_file, *args, **kwargs)
+
+    def bulk_dump(self, table: str, tmp_file: str) -> None:
+        with self.transaction():
+            super().bulk_dump(table, tmp_file)
 
     def get_sqlalchemy_engine(self, engine_kwargs: dict[str, Any] | None = None) -> "Engine":
         """An engine whose connections are all the session."""
@@ -266,7 +284,9 @@ class HeldLock:
         if self in _held:  # Or the hook was closed first, and has released it.
             _held.remove(self)
             _export_token()
-            self.hook._locker.release(self._request.names, _failure(error), whole_task=self._whole_task)
+            self.hook._locker.release(
+                self._request.names, _failure(error), whole_task=self._whole_task, goes_on=_can_report_loss(error)
+            )
 
 
 class Internals:
@@ -321,7 +341,9 @@ def configured_failover_delay() -> float:
 
 def _export_token() -> None:
     """Give child processes the token of the main thread's innermost lock. Other threads share its environment."""
-    tokens = [str(lock.fencing_token) for lock in _held if lock._thread == threading.main_thread().ident]
+    if (thread := threading.get_ident()) != threading.main_thread().ident:
+        return
+    tokens = [str(lock.fencing_token) for lock in _held[:] if lock._thread == thread]
     if token := tokens[-1] if tokens else _inherited_token:
         os.environ[_TOKEN_VARIABLE] = token
     else:
@@ -338,6 +360,11 @@ def _failure(error: BaseException | None) -> BaseException | None:
     """Some exceptions are a way to end well. A lost lock must not be allowed to hide behind one."""
     ends_well = isinstance(error, AirflowSkipException | DownstreamTasksSkipped | GeneratorExit)
     return None if ends_well or (type(error) is SystemExit and not error.code) else error
+
+
+def _can_report_loss(error: BaseException | None) -> bool:
+    """False for a deferral and the like. The task may still end green after one, so a loss must be raised instead."""
+    return not isinstance(error, tuple(LEAVING))
 
 
 def _abort_in_flight() -> BaseException | None:

@@ -3,6 +3,7 @@
 import copy
 import gc
 import pickle
+import sys
 
 import pytest
 import sqlalchemy
@@ -10,6 +11,7 @@ from holders import owner
 
 from airflow_provider_mysqllock.errors import LockError
 from airflow_provider_mysqllock.hooks import MySqlLockHook
+from airflow_provider_mysqllock.testing import fake_locks
 
 ID = "SELECT CONNECTION_ID()"
 COPIES = [copy.copy, copy.deepcopy, lambda hook: pickle.loads(pickle.dumps(hook))]
@@ -51,3 +53,27 @@ def test_a_dropped_hook_that_holds_a_lock_keeps_that_and_no_row(conn_id, server,
     assert server.sql(f"SELECT * FROM {table} FOR UPDATE NOWAIT") == []
     assert owner(server, lock_name)
     locker.close()
+
+
+def test_closing_a_hook_forgets_no_lock_that_another_thread_takes_meanwhile():
+    taken = []
+
+    def take_another(frame, event, arg):
+        """It runs whenever a function of the hook returns, as another thread could."""
+        if frame.f_globals["__name__"] != MySqlLockHook.__module__:
+            return None
+        if event == "return":
+            taken.append(MySqlLockHook().lock(f"name{len(taken)}").__enter__())
+        return take_another
+
+    with fake_locks():
+        hook, tracer = MySqlLockHook().__enter__(), sys.gettrace()
+        sys.settrace(take_another)
+        try:
+            hook.__exit__(None, None, None)
+        finally:
+            sys.settrace(tracer)
+        for lock in taken:
+            lock.__exit__(None, None, None)
+        assert taken
+        assert [lock.names for lock in taken if hook.holder(lock.names[0])] == []

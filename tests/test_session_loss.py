@@ -6,12 +6,14 @@ import os
 import signal
 import threading
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 import pytest
+from airflow.sdk.exceptions import AirflowSkipException
 from holders import TICK, Successor, deaf, owner, slow_to_stop
 
 from airflow_provider_mysqllock import _airflow
+from airflow_provider_mysqllock._airflow.wrapping import LEAVING
 from airflow_provider_mysqllock.errors import LockError, LockLostError
 from airflow_provider_mysqllock.hooks import MySqlLockHook
 from devstack.wait import until
@@ -227,16 +229,18 @@ def test_a_failed_release_does_not_hide_the_works_own_exception(hook, lock_name)
     assert "Lost lock" in raised.value.__notes__[0]
 
 
-def test_a_skip_cannot_hide_a_loss(hook, lock_name):
-    from airflow.sdk.exceptions import AirflowSkipException
-
+@pytest.mark.parametrize("form", ["lock", "acquire"])
+@pytest.mark.parametrize("kind", [AirflowSkipException, *LEAVING])
+def test_an_exception_that_fails_no_task_cannot_hide_a_loss(conn_id, lock_name, kind, form):
     def work():
-        with hook.lock(lock_name):
+        with MySqlLockHook(conn_id) as hook, ExitStack() as stack:
+            assert stack.enter_context(hook.lock(lock_name)) if form == "lock" else hook.acquire(lock_name)
             hook.run("SELECT RELEASE_ALL_LOCKS()")
-            raise AirflowSkipException
+            raise kind.__new__(kind)
 
-    with pytest.raises(LockLostError):
+    with pytest.raises((LockLostError, kind)) as raised:
         work()
+    assert raised.type is LockLostError
 
 
 def test_acquire_is_as_protected_as_lock(hook, server, lock_name):

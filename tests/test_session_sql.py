@@ -51,6 +51,17 @@ def test_bulk_load_uses_the_session(conn_id, server, table, committed, lock_name
     assert committed() == [1, 2]
 
 
+@pytest.mark.parametrize("method", ["bulk_load", "bulk_load_custom", "bulk_dump"])
+def test_a_bulk_call_does_not_commit_another_connections_half(conn_id, server, table, committed, tmp_path, method):
+    (tmp_path / "rows").write_text("2\n")
+    server.sql("SET GLOBAL local_infile = ON")
+    with MySqlLockHook(conn_id, local_infile=True) as hook, hook.get_conn() as connection:
+        connection.cursor().execute(f"INSERT INTO {table} VALUES (1)")
+        with pytest.raises(LockError, match="has uncommitted writes"):
+            getattr(hook, method)(table, str(tmp_path / "rows"))
+    assert committed() == []
+
+
 def test_a_transaction_commits_or_rolls_back_whole_and_keeps_the_lock(hook, server, table, committed, lock_name):
     def write(first, *, fail):
         with hook.transaction() as cursor:
@@ -79,6 +90,28 @@ def test_an_inner_transaction_is_a_savepoint(hook, table, committed):
         with hook.transaction():
             hook.insert_rows(table, [(3,)])
     assert committed() == [1, 3]
+
+
+def test_an_inner_block_that_fails_after_ddl_leaves_nothing_for_the_outer_commit(hook, table, committed):
+    def write():
+        with hook.transaction(), suppress(pymysql.IntegrityError), hook.transaction():
+            hook.run(f"TRUNCATE {table}")  # This commits, and so drops the savepoint.
+            hook.insert_rows(table, [(1,), (1,)])
+
+    with pytest.raises(LockError, match="Nothing was committed"):
+        write()
+    assert committed() == []
+
+
+def test_a_connection_that_is_closed_half_way_leaves_nothing_for_anothers_commit(hook, table, committed):
+    connection = hook.get_conn()
+    connection.cursor().execute(f"INSERT INTO {table} VALUES (1)")
+    with suppress(KeyError), hook.get_conn() as other:
+        other.cursor().execute(f"INSERT INTO {table} VALUES (2)")
+        raise KeyError
+    with pytest.raises(LockError, match="rolled back by a rollback elsewhere"):
+        connection.commit()
+    assert committed() == []
 
 
 def test_a_call_that_fails_half_way_leaves_nothing_for_the_next_commit(hook, table, committed):

@@ -346,9 +346,10 @@ class Handle:
         self.undone_by = self.unlocked_by = None
 
     def close(self) -> None:
-        """Roll back what is uncommitted, unless another handle has as much at stake."""
-        with self._shared.mutex:
-            if self._shared.belongs_to(self):
+        """Roll back this handle's writes. If it has only read, leave the transaction to any other that needs it."""
+        shared = self._shared
+        with shared.mutex:
+            if shared.belongs_to(self) or (shared.stake(self) == Stake.WRITES and not shared.blocks):
                 self._roll_back_for_all()
             self._leave()
 
@@ -417,8 +418,10 @@ def transaction(shared: Transactions, owner: object) -> Iterator[Any]:
             if not savepoint:
                 handle.rollback()
             elif not handle.undone_by:
-                with suppress(pymysql.Error, LockError):
+                try:
                     handle.query(f"ROLLBACK TO {savepoint}")
+                except (pymysql.Error, LockError):  # An implicit commit drops savepoints. The outer block must fail.
+                    handle.rollback()
             raise
         finally:
             shared.blocks.remove(handle)
