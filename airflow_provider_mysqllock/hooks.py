@@ -281,7 +281,7 @@ class HeldLock:
 
     @shielded
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if self in _held:  # Or the hook was closed first, and has released it.
+        if self in _held:  # If the hook's own block ended first, it has released the lock.
             _held.remove(self)
             _export_token()
             self.hook._locker.release(
@@ -317,7 +317,7 @@ def internals(hook: MySqlLockHook) -> Internals:
 
 
 def claims_of(lock: HeldLock) -> list[Claim]:
-    """For the rest of this package, like :class:`Internals`."""
+    """The claims behind a held lock. Like :class:`Internals`, this is not for DAGs."""
     return lock._claims
 
 

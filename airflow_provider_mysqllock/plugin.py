@@ -1,6 +1,6 @@
 """The plugin that serves the Locks page, notes skips and schedules groups.
 
-Every task process imports this, so each of those loads late.
+Every task process imports this, so the code for each of those is imported only when it is needed.
 """
 
 import logging
@@ -38,7 +38,7 @@ class _RunListener:
             from airflow_provider_mysqllock._monitor.notes import note_skips
 
             note_skips(dag_run)
-        except Exception as error:  # Or the listeners after this one would not be called.
+        except Exception as error:  # An error here would keep the later listeners from being called.
             log.warning("Could not add the skips to the note of %s: %r", dag_run, error)
 
     on_dag_run_failed = on_dag_run_success

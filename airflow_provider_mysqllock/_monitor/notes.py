@@ -27,7 +27,7 @@ def note_skips(dag_run: Any) -> None:
     """Write the note, and give the members of skipped groups their link to the page."""
     if skips := ended_run.skips(dag_run):
         ended_run.edit_note(dag_run, lambda note: with_skips(note, skips))
-        if dag_run.dag:  # A run that someone has marked comes without it.
+        if dag_run.dag:  # A run that someone has marked as ended comes without its DAG.
             holds = (task for task in dag_run.dag.tasks if task.task_type == HOLD_TYPE)
             ended_run.store_link(dag_run, MySqlLockLink(), {id_ for task in holds for id_ in Roster(task).member_ids})
 

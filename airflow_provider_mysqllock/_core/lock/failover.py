@@ -13,7 +13,7 @@ from airflow_provider_mysqllock._core.mysql.age import age
 log = logging.getLogger(__name__)
 
 _TRUSTED = 1 / 3
-"""The share of the delay for which a look at the server holds. In less than a delay, no work starts on another."""
+"""The share of the delay for which the server's age is not asked again. No failover is complete in that time."""
 
 
 def outwait(session: Session) -> float:

@@ -30,7 +30,9 @@ GIVE_UP = 0.7
 KILL = 0.9
 _NO_ANSWER = 0.6
 _UNGUARDED_GRACE = 4.0
+"""The most seconds that the work gets to stop once nothing keeps the next holder out."""
 _CLOSE_WATCH = 0.05
+"""Seconds between checks while a loss would not show on the sockets."""
 _PROMPT = 0.05
 """How long an answer may take before the sentinel is told that one is owed."""
 _MUTEX_TRIES = 20
@@ -174,7 +176,7 @@ class Lease:
                 self._lose("the sentinel process, which stops the work if its holder dies, has ended")
 
     def _ask_for_the_gil_if_late(self) -> None:
-        """A sentinel does this better, since it needs no GIL to notice that we are late."""
+        """Have the main thread pause for a late heartbeat. If there is a sentinel, it sees to that instead."""
         if self._session.claims and not self._session.sentinel and time.monotonic() > self._due + self._interval / 2:
             interrupts.ask_for_the_gil()
 
@@ -198,8 +200,10 @@ class Lease:
             work.renew(sent_at + KILL * self._seconds if renewed else None, sent_at + self._check_interval)
 
     def _give_up_at(self, sent_at: float) -> float:
+        """When a request that was sent at this time counts as unanswered."""
         for_failover = sent_at + _NO_ANSWER * (self._silence if self._session.claims else self._seconds)
-        if self._closed and not self._silent:  # There is no lease left to meet, so keep the other while it answers.
+        # Once one connection has closed, the lease is never renewed. Keep the other for as long as it answers.
+        if self._closed and not self._silent:
             return for_failover
         # After a long freeze there is no time left, but the server is still worth one request.
         return min(for_failover, max(self._renewed_at + GIVE_UP * self._seconds, sent_at + self._seconds / 20))
@@ -243,7 +247,7 @@ class Lease:
         conn.fault = conn.fault or fault
         if fault == _SILENT:
             self._silent.add(conn)
-            if main.in_statement:  # It would wait for ever.
+            if main.in_statement:  # Its statement would wait for ever for the silent server.
                 self._silent.add(main)
                 main.sever(fault)
         elif fault == "was closed":

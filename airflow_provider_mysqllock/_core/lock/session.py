@@ -27,8 +27,9 @@ from airflow_provider_mysqllock._values.holder import TaskIdentity
 from airflow_provider_mysqllock.errors import LockError, LockLostError
 
 _BRIEFLY = 2
+"""Seconds to wait in clean-up that is only worth a try."""
 _MARKER_ARGS = {"charset": "utf8mb4", "autocommit": True}
-_READ_ONLY = "CONCAT(@@read_only) NOT IN ('0','OFF')"  # MariaDB 12 gives a word.
+_READ_ONLY = "CONCAT(@@read_only) NOT IN ('0','OFF')"  # MariaDB 12 gives 'ON' or 'OFF', not a number.
 _TURNED_READ_ONLY = "the server turned read-only, so another may be the primary now"
 _MARKER_SETUP = f",sql_select_limit={2**63},time_zone='+00:00'"
 

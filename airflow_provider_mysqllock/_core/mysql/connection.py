@@ -374,7 +374,7 @@ class Connection(pymysql.connections.Connection):
 
     def _let_go_of_socket(self) -> None:
         self._cut_stream()
-        if self._result is not None:  # Or a streaming cursor would go on reading when it is collected.
+        if self._result is not None:  # Keep a streaming cursor from reading on when it is collected.
             self._result.unbuffered_active = self._result.has_next = False
         self.socket.close()
 

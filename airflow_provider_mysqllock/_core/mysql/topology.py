@@ -42,6 +42,7 @@ def _replicates(conn: Connection) -> bool:
         # MySQL shows this only to an account with REPLICATION CLIENT. The first column is the I/O thread's state.
         return any(channel[0] for channel in conn.rows("SHOW REPLICA STATUS"))
     except pymysql.Error as error:
-        if not has_code(error, _ACCESS_DENIED, pymysql.constants.ER.PARSE_ERROR):  # Before 8.0.22.
+        # Before 8.0.22, MySQL cannot parse the statement.
+        if not has_code(error, _ACCESS_DENIED, pymysql.constants.ER.PARSE_ERROR):
             raise
         return False

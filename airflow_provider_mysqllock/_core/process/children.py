@@ -66,7 +66,7 @@ def _is_live_process(pid: int) -> bool:
 
 
 def _is_resource_tracker(pid: int) -> bool:
-    """That of multiprocessing does no work, ignores SIGTERM, and has to outlive the other processes."""
+    """The resource tracker of multiprocessing does no work, ignores SIGTERM, and has to outlive the others."""
     return b".resource_tracker import main" in _read(f"{pid}/cmdline")
 
 

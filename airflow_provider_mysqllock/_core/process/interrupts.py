@@ -79,7 +79,7 @@ class Interrupt(SystemExit):
 
     @shielded
     def __del__(self) -> None:
-        """One that is dropped before the release was swallowed, by a finalizer or a bare ``except``."""
+        """Interrupt again if this is freed before the release: a finalizer or a bare ``except`` swallowed it."""
         self.__traceback__ = None  # Let the generators in its frames clean up before the next interrupt is due.
         for target in self._stops:
             if target in targets:

@@ -79,7 +79,7 @@ class Sentinel:
             self.pipe.write(f"{deadline} {tag} {socket} {answer_by} {' '.join(reason[:900].split())}\n".encode())
 
     def dismiss(self) -> None:
-        """Let it go. The work must have stopped."""
+        """End the sentinel. The work must have stopped."""
         self.pipe.close()
         if self._child:
             self._child.kill()

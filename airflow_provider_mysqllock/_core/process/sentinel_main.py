@@ -16,7 +16,7 @@ from airflow_provider_mysqllock._core.process import children, tags
 
 # Only the peer's close sets this. An answer to the user's own query does not.
 PEER_CLOSED = select.POLLRDHUP if sys.platform == "linux" else select.POLLHUP
-# It is ignored by default, so one that arrives after the holder's handler is gone does no harm.
+# This signal is ignored by default, so one that arrives after the holder's handler is gone does no harm.
 SIGNAL = signal.SIGURG
 
 _BUSY = b"and the process was too busy or too frozen to stop its work."

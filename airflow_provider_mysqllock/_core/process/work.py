@@ -20,6 +20,7 @@ THREAD_PREFIX = threads.PREFIX
 GRACE = 0.2
 """The share of a lease that the work has to stop by itself."""
 _ON_KILL_HEAD_START = 0.03
+"""How long ``on_kill`` runs before the work is interrupted."""
 _REPEATS = 2
 """How many times a swallowed interrupt is raised again. In a loop that swallows them all, each spoils one item."""
 _LONGEST_PAUSE = 1.0
@@ -220,7 +221,7 @@ class Work:
             if on_kill:
                 self._call_on_kill(until - time.monotonic())
             if self._signal_children(group, signal.SIGTERM):
-                # Their time ends just before our own, so that the task can still fail in order.
+                # Kill them a little before the sentinel would kill us, so that the task can still fail in order.
                 group.wait(until - self._margin)
         finally:  # If execution_timeout fires during this wait, still kill the children.
             if not group.wait(until, kill=True):

@@ -76,7 +76,7 @@ def read(
 
 
 def _event(row: TaskRow, record: Record, is_live: bool, now: float) -> Event | None:
-    """A group's members have none, since their group's hold stands for them."""
+    """A record as an event. A group's members have none, since their group's hold stands for them."""
     asked, since = record.asked or record.since, record.since
     # A task that was killed, or that an earlier release ran, has not said when it stopped.
     end = record.until or (None if is_live and record.state != "skipped" else max(since, row.ended or since))
@@ -112,7 +112,7 @@ def _most_in_need(timeline: Timeline) -> tuple[int, bool, str]:
 
 
 def _with_links(timelines: list[Timeline]) -> list[Timeline]:
-    """This is done last, since most events may belong to timelines that are not shown."""
+    """Link each event to its log. This is done last, since most events may belong to timelines that are not shown."""
     parties = Parties()
     for timeline in timelines:
         for lane in timeline.lanes:

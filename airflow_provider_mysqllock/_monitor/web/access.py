@@ -51,7 +51,7 @@ class Access:
         )
 
     def _may_know_of(self, lock: Lock) -> bool:
-        """A name is a detail too. Another program's lock belongs to no DAG, so it goes with the connection."""
+        """Whether the user may see the lock's name: by a DAG that uses it, or, if none does, by its connection."""
         if any(party.task for party in lock.parties):
             return True
         return not any(party.hidden for party in lock.parties) and self.may_read_connection(lock.conn_id, lock.team)
