@@ -439,6 +439,57 @@ def test_a_second_number_in_a_block_follows_those_committed_since_the_block_bega
         assert serials.insert(one, {"kind": "INV"}) == "INV-501"
 
 
+@pytest.mark.parametrize(("number", "lock"), [("EU-1", " FOR UPDATE"), (None, "")], ids=["locked", "a draft"])
+def test_a_block_does_not_repeat_a_newer_row_that_is_locked_or_a_draft(server, ledger, hook, number, lock):
+    serials = ledger.serials("{kind}-{n}")
+
+    def block():
+        with serials.transaction(hook, {"kind": "CN"}):
+            server.sql(f"INSERT INTO {ledger.table} (no, ref) VALUES (%s, 'a')", [number])
+            editor.cursor().execute(f"SELECT * FROM {ledger.table} WHERE id=2{lock}")
+            serials.insert(hook, {"kind": "US", "ref": "a"}, once_per="ref")
+
+    with server.connect(autocommit=False) as editor, pytest.raises(SerialNumberError, match="Run the block again"):
+        block()
+    assert ledger.column() == [number]
+
+
+def test_a_block_can_replace_a_row_that_it_has_voided(ledger, hook):
+    serials, row = ledger.serials("{n}"), {"ref": "a"}
+    serials.insert(hook, row, once_per="ref")
+    with serials.transaction(hook, {"ref": "credit"}) as (_, cursor):
+        cursor.execute(f"UPDATE {ledger.table} SET ref='void' WHERE id=1")
+        assert serials.insert(hook, row, once_per="ref") == "3"
+    assert ledger.column("ref") == ["void", "credit", "a"]
+
+
+def test_blocks_whose_rows_share_the_indexed_once_per_column_do_not_wait_for_each_other(ledger, conn_id):
+    serials, once_per = ledger.serials("{kind}-{n}", timeout=0), ["ref", "kind"]
+    with (
+        open_hook(conn_id) as one,
+        open_hook(conn_id) as other,
+        serials.transaction(one, {"kind": "EU", "ref": "run"}, once_per=once_per),
+        serials.transaction(other, {"kind": "US", "ref": "run"}, once_per=once_per),
+    ):
+        serials.insert(other, {"kind": "CN", "ref": "run"}, once_per=once_per)
+    assert ledger.column() == ["EU-1", "US-1", "CN-1"]
+
+
+def test_a_block_reads_a_newer_row_as_its_own_session_would(server, hook):
+    ledger = Ledger(server, "default", "no VARCHAR(9) UNIQUE, ref VARCHAR(9), at TIMESTAMP NULL, INDEX (ref)")
+    serials, row = ledger.serials("{n}"), {"ref": "é\\'", "at": "2026-04-01 08:00:00"}
+    hook.run("SET time_zone='+05:00', sql_mode='NO_BACKSLASH_ESCAPES'")
+    ((at,),) = hook.get_records("SELECT UNIX_TIMESTAMP(%s)", [row["at"]])
+
+    def block():
+        with serials.transaction(hook, {}):
+            server.sql(f"INSERT INTO {ledger.table} VALUES (9, 'X', %s, FROM_UNIXTIME(%s))", [row["ref"], at])
+            serials.insert(hook, row, once_per=["ref", "at"])
+
+    with pytest.raises(SerialNumberError, match="the same row, as X"):
+        block()
+
+
 def test_a_block_does_not_repeat_a_row_that_was_committed_since_it_began(ledger, conn_id):
     serials = ledger.serials("{kind}-{n}")
 

@@ -15,13 +15,16 @@ from pymysql import converters
 from pymysql.constants import ER
 
 from airflow_provider_mysqllock._core.lock.session import Session
+from airflow_provider_mysqllock._core.mysql.connection import Connection
 from airflow_provider_mysqllock._core.mysql.transactions import Handle
 
 # CHECKREAD is MariaDB's answer to locking a row that has changed since the snapshot.
 CONFLICTS = (ER.LOCK_DEADLOCK, ER.LOCK_WAIT_TIMEOUT, ER.CHECKREAD)
 
-LONGEST_WAIT = 10**6
+_LONGEST_WAIT = 10**6
 """Seconds. The server takes no unlimited wait."""
+BRIEF_WAIT = 1
+"""Seconds. This is the shortest wait for a table or a row that both servers take."""
 
 # The first limits a wait for a table or for a backup's lock, and the second a wait for a row.
 _WAITS = ("lock_wait_timeout", "innodb_lock_wait_timeout")
@@ -40,12 +43,11 @@ class Client:
         """A ``str`` as a literal, for the session's ``sql_mode``."""
         self.timeout = timeout
         self.deadline = time.monotonic() + timeout
-        self.longest_wait = LONGEST_WAIT
-        """The most seconds to wait for any one table or row."""
         self.in_transaction = False
         """Whether requests are part of an open transaction. If not, each is a transaction of its own."""
         self.isolation_sql = "@@tx_isolation" if session.main.mariadb else "@@transaction_isolation"
         self._handle = handle
+        self._longest_wait = _LONGEST_WAIT
 
     def run(self, *statements: str) -> list[Any]:
         """Send statements in one round trip. Returns the last one's rows, as tuples. An error stops the rest."""
@@ -90,9 +92,38 @@ class Client:
             with suppress(pymysql.Error):
                 self.session.main.rows(f"SET {_RESTORE_WAITS}")
 
+    @contextmanager
+    def brief_waits(self) -> Iterator[None]:
+        """Wait only briefly for any one table or row, because other writers are waiting for this one."""
+        self._longest_wait = BRIEF_WAIT
+        try:
+            yield
+        finally:
+            self._longest_wait = _LONGEST_WAIT
+
+    @contextmanager
+    def reader(self) -> Iterator[Connection]:
+        """Open another connection, which reads what is committed now, and reads literals as this session does.
+
+        The open transaction cannot do that itself. Its plain reads see its snapshot, and its locking reads either
+        wait for uncommitted rows or skip committed rows that are locked.
+        """
+        main, settings = self.session.main, self.session.settings
+        sql_mode, time_zone = main.select("@@sql_mode,@@time_zone")
+        # Without autocommit the reads are in a transaction, which a proxy does not send to a replica.
+        conn = Connection(
+            settings.fresh_endpoint(), answer_timeout=main.answer_timeout, autocommit=False, **settings.main_args
+        )
+        try:
+            conn.rows(f"SET sql_mode='{sql_mode}',time_zone='{time_zone}',lock_wait_timeout={BRIEF_WAIT}")
+            conn.rows("SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED")
+            yield conn
+        finally:
+            conn.hang_up()
+
     def _limit_waits(self) -> str:
         """The server counts these waits in whole seconds, from 1."""
-        return _LIMIT_WAITS.format(max(1, math.ceil(min(self.deadline - time.monotonic(), self.longest_wait))))
+        return _LIMIT_WAITS.format(max(1, math.ceil(min(self.deadline - time.monotonic(), self._longest_wait))))
 
     def literal(self, value: object) -> str:
         if type(value) is str:

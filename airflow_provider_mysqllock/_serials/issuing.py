@@ -19,7 +19,7 @@ import pymysql
 import tenacity
 from pymysql.constants import ER
 
-from airflow_provider_mysqllock._core.lock.transient import Lendable, TransientLocks
+from airflow_provider_mysqllock._core.lock.transient import TransientLocks
 from airflow_provider_mysqllock._core.mysql.connection import has_code
 from airflow_provider_mysqllock._serials import SerialNumberError
 from airflow_provider_mysqllock._serials.client import CONFLICTS, Client
@@ -62,20 +62,26 @@ class Block:
 
     def __init__(self, client: Client) -> None:
         self.locks = TransientLocks(client.session)
-        self.unconfirmed: list[tuple[Lendable, OncePer, dict[int, str]]] = []
+        self.unconfirmed: list[tuple[OncePer, dict[int, str]]] = []
         """Rows whose ``once_per`` look-up may have missed another try, and must be repeated before the commit."""
 
     def confirm(self, client: Client) -> None:
-        deadline = min(client.deadline, time.monotonic() + _OUTSIDER_WAIT)
-        for lendable in sorted({lendable for lendable, _, _ in self.unconfirmed}):
-            while not self.locks.own_or_borrow(lendable, client.deadline, keep_gate=True):
-                try:
-                    self.locks.wait_to_own(lendable, deadline)
-                except LockBusyError as error:
-                    raise _OvertakenError("a writer of an earlier release took the once_per lock") from error
-        for _, once, numbers in self.unconfirmed:
-            if rivals := once.rivals(numbers):
-                raise _OvertakenError(f"another try has meanwhile committed the same row, as {rivals[0]}")
+        """Just before the commit, check that no other try has committed one of the unconfirmed rows."""
+        if not self.unconfirmed:
+            return
+        with client.reader() as reader:
+            deadline = min(client.deadline, time.monotonic() + _OUTSIDER_WAIT)
+            for lendable in sorted({once.table_lock for once, _ in self.unconfirmed}):
+                while not self.locks.own_or_borrow(lendable, client.deadline, keep_gate=True):
+                    try:
+                        self.locks.wait_to_own(lendable, deadline)
+                    except LockBusyError as error:
+                        raise _OvertakenError("a writer of an earlier release took the once_per lock") from error
+            for once, numbers in self.unconfirmed:
+                if rivals := once.rivals(reader, numbers):
+                    raise _OvertakenError(
+                        f"another try has meanwhile committed the same row, as {rivals[0] or 'a draft'}"
+                    )
 
 
 class Issue:
@@ -133,7 +139,7 @@ class Issue:
                 self.block = Block(client)
                 stack.callback(self.block.locks.release)
             known = numbering.learn(client, write.series.values())
-            self._take_locks(list(known.values()), write.once, numbering.table.once_per_lock)
+            self._take_locks(list(known.values()), write.once)
             if write.once:
                 numbers |= write.once.look_up()
             new = {place: known[series] for place, series in write.series.items() if place not in numbers}
@@ -143,15 +149,15 @@ class Issue:
                 numbers |= written
             yield Issued([numbers[place] for place in sorted(numbers)], cursor)
 
-    def _take_locks(self, known: list[Known], once: OncePer | None, table_lock: Lendable) -> None:
+    def _take_locks(self, known: list[Known], once: OncePer | None) -> None:
         locks, deadline = self.block.locks, self._client.deadline
         names = [*sorted(one.lock for one in known), *sorted(lock for one in known for lock in one.spelling_locks)]
         names += once.locks() if once else []
         locks.take(names, deadline)
-        while once and not locks.own_or_borrow(table_lock, deadline):
+        while once and not locks.own_or_borrow(once.table_lock, deadline):
             if not self._nested:
                 locks.release()
-            locks.wait_to_own(table_lock, deadline)
+            locks.wait_to_own(once.table_lock, deadline)
             locks.take(names, deadline)
 
     def _write(
@@ -181,8 +187,8 @@ class Issue:
             if write.once:
                 write.once.check_stored(numbers)
                 # A borrowed lock can pass to an outsider, and an outer block's snapshot is older than our locks.
-                if self._nested or not self.block.locks.owns(table.once_per_lock):
-                    self.block.unconfirmed.append((table.once_per_lock, write.once, numbers))
+                if self._nested or not self.block.locks.owns(write.once.table_lock):
+                    self.block.unconfirmed.append((write.once, numbers))
             outer.push(stack.pop_all())
         return numbers, cursor
 

@@ -1,8 +1,10 @@
 """``once_per``: the numbers that earlier tries gave to the same rows."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any
 
 from airflow_provider_mysqllock._core.lock.names import LockName
+from airflow_provider_mysqllock._core.mysql.connection import Connection
 from airflow_provider_mysqllock._serials import SerialNumberError
 from airflow_provider_mysqllock._serials.client import Client
 from airflow_provider_mysqllock._serials.rows import Row
@@ -39,7 +41,8 @@ class OncePer:
             for keys in self._keys
         ]
         """For each row, the end of a SELECT of the stored rows that have its identity."""
-        self._lock = table.once_per_lock.lock
+        self.table_lock = table.once_per_lock
+        self._value_prefix = self.table_lock.lock.companion("value")
 
     def stored_sql(self, place: int) -> str:
         """A condition for the statement after a row's INSERT: a later try would find the row."""
@@ -50,26 +53,28 @@ class OncePer:
     def lock_sql(self, place: int) -> str:
         """An expression for the name of a row's lock. Only the server knows which values are equal."""
         canonical = ",".join(column.canonical_sql(key) for column, key in self._keys[place])
-        return f"CONCAT('{self._lock.companion('value')}',MOD(CRC32(CONCAT_WS(',',{canonical})),{_VALUE_LOCKS}))"
+        return f"CONCAT('{self._value_prefix}',MOD(CRC32(CONCAT_WS(',',{canonical})),{_VALUE_LOCKS}))"
 
     def locks(self) -> list[LockName]:
         """The locks that keep other tries from these rows, in locking order."""
-        names = {f"{self._lock.companion('value')}{number}" for number in range(_VALUE_LOCKS)}
+        names = {f"{self._value_prefix}{number}" for number in range(_VALUE_LOCKS)}
         if len(self._keys) < _VALUE_LOCKS:
             (names,) = self._client.run(
                 f"SELECT {','.join(f'{self.lock_sql(place)} a' for place in range(len(self._keys)))} LIMIT 1"
             )
-        return sorted(LockName(self._lock.key, name, self._lock.text) for name in names)
+        lock = self.table_lock.lock
+        return sorted(LockName(lock.key, name, lock.text) for name in names)
 
     def look_up(self) -> dict[int, str]:
         """By place among the rows, the number of a stored row that has the same identity."""
         number = self._table.number_sql
         # A row with a number comes first. CONCAT keeps the server from reading the number's index for the order.
-        found = self._select(
+        found = _select(
+            self._client.run,
             [
                 f"SELECT {place},{number} {rows} ORDER BY CONCAT({number})>'' DESC LIMIT 1"
                 for place, rows in enumerate(self.rows_sql)
-            ]
+            ],
         )
         if not all(found.values()):
             raise SerialNumberError(
@@ -92,24 +97,32 @@ class OncePer:
         if any(found[place] != number and found[place] in ours for place, number in numbers.items()):
             raise self._indistinct()
 
-    def rivals(self, numbers: Mapping[int, str]) -> list[str]:
-        """The numbers of other committed rows that have the identity of one of these, even after our snapshot."""
-        number, text = self._table.number_sql, self._client.text
-        selects = [
-            f"SELECT {place},{number} {self.rows_sql[place]} AND CONCAT({number})<>{text(ours)} "
-            "LIMIT 1 FOR UPDATE SKIP LOCKED"
-            for place, ours in numbers.items()
-        ]
-        return list(self._select(selects).values())
+    def rivals(self, reader: Connection, numbers: Mapping[int, str]) -> list[str | None]:
+        """The numbers of other committed rows that have the identity of one of these, even after our snapshot.
 
-    def _select(self, selects: list[str]) -> dict[int, str]:
-        return {
-            place: number
-            for chunk in chunks(selects, _LOOKUP_SIZE)
-            for place, number in self._client.run(f"SELECT * FROM (({') UNION ALL ('.join(chunk)})) found {ALL}")
-        }
+        :param reader: from ``Client.reader``.
+        """
+        client, number = self._client, self._table.number_sql
+        found = _select(reader.rows, [f"SELECT {place},{number} {self.rows_sql[place]} LIMIT 1" for place in numbers])
+        # The reader does not see that this transaction has deleted or changed a row. A locking read does.
+        selects = [
+            f"SELECT {place},{number} {self.rows_sql[place]} AND IFNULL({number},'')<>{client.text(numbers[place])} "
+            "LIMIT 1 FOR UPDATE"
+            for place in found
+        ]
+        with client.brief_waits():
+            return list(_select(client.run, selects).values())
 
     def _indistinct(self) -> ValueError:
         return ValueError(
             f"Two of the rows are equal in the once_per columns ({self._names}). Add a column that tells them apart."
         )
+
+
+def _select(run: Callable[[str], Iterable[Any]], selects: list[str]) -> dict[int, str]:
+    """Run SELECTs that each give a place and a number, or no row, in few requests."""
+    return {
+        place: number
+        for chunk in chunks(selects, _LOOKUP_SIZE)
+        for place, number in run(f"SELECT * FROM (({') UNION ALL ('.join(chunk)})) found {ALL}")
+    }

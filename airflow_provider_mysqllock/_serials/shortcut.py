@@ -12,14 +12,12 @@ from pymysql.constants import ER
 from airflow_provider_mysqllock._core.lock.transient import Inline, inline
 from airflow_provider_mysqllock._core.mysql.connection import has_code
 from airflow_provider_mysqllock._serials import SerialNumberError
-from airflow_provider_mysqllock._serials.client import CONFLICTS, LONGEST_WAIT, Client
+from airflow_provider_mysqllock._serials.client import BRIEF_WAIT, CONFLICTS, Client
 from airflow_provider_mysqllock._serials.largest import Search, around_sql
 from airflow_provider_mysqllock._serials.numbering import Known, Numbering
 from airflow_provider_mysqllock._serials.writes import Write
 
 _OUT_OF_RANGE = 1690
-_WAIT = 1
-"""Seconds. A longer wait is left to the steps, which hold up nobody in other series meanwhile."""
 
 
 def _require(condition: str) -> str:
@@ -33,9 +31,10 @@ def _check(condition: str) -> str:
 
 def issue(client: Client, numbering: Numbering, plan: Callable[[], Write]) -> list[str] | None:
     """The rows' numbers, or ``None`` if this is not the usual case."""
-    client.longest_wait = _WAIT
     try:
-        return _issue(client, numbering, plan())
+        # A longer wait is left to issuing.py, which holds up no writer of another series meanwhile.
+        with client.brief_waits():
+            return _issue(client, numbering, plan())
     except SerialNumberError:  # The hook may use another schema by now, which only the steps find out.
         return None
     except pymysql.Error as error:
@@ -43,8 +42,6 @@ def issue(client: Client, numbering: Numbering, plan: Callable[[], Write]) -> li
         if has_code(error, _OUT_OF_RANGE, ER.DUP_ENTRY, *CONFLICTS) or type(error) is pymysql.ProgrammingError:
             return None
         raise
-    finally:
-        client.longest_wait = LONGEST_WAIT
 
 
 def _issue(client: Client, numbering: Numbering, write: Write) -> list[str] | None:
@@ -88,7 +85,7 @@ def _issue(client: Client, numbering: Numbering, write: Write) -> list[str] | No
 
 def _locks(client: Client, numbering: Numbering, known: Known, write: Write) -> Inline:
     """The locks of ``issuing.py``, in the same order."""
-    names, seconds = [lock.sql for lock in (known.lock, *known.spelling_locks)], int(min(_WAIT, client.timeout))
+    names, seconds = [lock.sql for lock in (known.lock, *known.spelling_locks)], int(min(BRIEF_WAIT, client.timeout))
     if write.once:
-        return inline([*names, write.once.lock_sql(0)], numbering.table.once_per_lock, seconds)
+        return inline([*names, write.once.lock_sql(0)], write.once.table_lock, seconds)
     return inline([] if numbering.counters else names, None, seconds)  # A counter's row is lock enough.
