@@ -252,6 +252,18 @@ def test_a_series_goes_on_when_its_padding_changes(ledger, hook):
     assert issued == ["B-01", "B-02", "B-0003", "B-0004", "B-5"] == ledger.column()
 
 
+@pytest.mark.parametrize("suffix", ["", "/X"])
+@pytest.mark.parametrize(("ours", "theirs"), [(4, 5), (5, 4), (1, 9), (9, 1)])
+def test_a_session_sees_numbers_that_are_issued_with_another_padding(ledger, hook, conn_id, ours, theirs, suffix):
+    serials, changed = (ledger.serials(f"B-{{n:0{padding}d}}{suffix}") for padding in (ours, theirs))
+    with MySqlLockHook(conn_id) as other:
+        for count in (300, 1, 234):
+            serials.insert_many(hook, [{}] * count)
+            changed.insert_many(other, [{}] * count)
+            serials.insert(hook, {})
+    assert [int(number[2:].removesuffix(suffix)) for number in ledger.column()] == list(range(1, 1074))
+
+
 @pytest.mark.parametrize(
     ("extra", "setting"),
     [

@@ -52,7 +52,7 @@ class Search:
         return self._largest_in(f"{self._rows}{starts}", self._locking)
 
     def climb(self, hint: int = 0) -> int:
-        """Step up from number to larger number, with at most one look for each digit.
+        """Step up from number to larger number, with one look for each digit, or up to nine under another padding.
 
         It can miss only a number that lies behind a gap and far from the index's end, as a widened one may.
 
@@ -98,10 +98,34 @@ class Search:
         )
         return f"SELECT LAST_INSERT_ID(IF({condition},IFNULL(({largest}),0),0)) n LIMIT 1"
 
+    def is_free_sql(self, n_sql: str, least: int, width: int) -> str:
+        """A condition: no row has this number with other than ``width`` digits, which the UNIQUE key would allow.
+
+        :param least: the number is at least this.
+        """
+        texts = [
+            self._table.number.collated_sql(n_sql.join(around_sql(self._client, self._series, other)))
+            for other in self._widths(least)
+            if other != width
+        ]
+        return f"NOT EXISTS(SELECT 1 FROM {self._rows}{self._column} IN ({','.join(texts)}))" if texts else "TRUE"
+
+    def _widths(self, n: int) -> range:
+        """How many digits this number can have in the column, under any padding."""
+        return range(len(str(n)), len(str(self._table.capacity(self._series))) + 1)
+
     def _look_around(self, n: int) -> int:
-        column, padding = self._column, self._series.padding
+        """The largest number at the end of the series' entries, just after ``n``, or a round step past ``n``."""
+        series, column, padding = self._series, self._column, self._series.padding
         digits = max(len(str(n)), padding)
-        steps = ",".join(self._literals({n + step * 10**power for power in range(digits) for step in range(10)}))
+        # A writer whose pattern has another padding goes on with the same series, elsewhere in the index.
+        repadded = [
+            self._client.text(series._replace(padding=width).number(ahead))
+            for ahead in (n + 10**power for power in range(len(str(n)) + 1))
+            for width in self._widths(ahead)
+        ]
+        own = self._literals({n + step * 10**power for power in range(digits) for step in range(10)})
+        steps = ",".join(dict.fromkeys([*own, *repadded]))
         selects = [
             self._end(_WINDOW if n else _FIRST_WINDOW),
             *(

@@ -71,7 +71,9 @@ def _issue(client: Client, numbering: Numbering, write: Write) -> list[str] | No
         counting = [_check(ready)] if once else []
         counting.append(counters.add_sql(numbering.counter_names(known)[0], usual, count, "@mysqllock_first"))
     else:
-        counting = [Search(client, table, series).add_sql(usual, count, ready)]
+        search = Search(client, table, series)
+        counting = [search.add_sql(usual, count, ready)]
+        writes.insert(0, _check(search.is_free_sql(f"LAST_INSERT_ID()-{count - 1}", known.last + 1, width)))
     if once:
         writes.append(_check(f"{once.stored_sql(0)} AND {locks.still_held}"))
     if write.may_miss:
