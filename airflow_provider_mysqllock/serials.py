@@ -177,7 +177,7 @@ class SerialNumbers:
             scoped = series._replace(scope=numbering.table.scope_of(parsed[0]))
             known = numbering.learn(client, [scoped])[scoped]
             numbering.find_counter_rows(client, known)
-            counted = numbering.counted(client, known, lock=False)
+            counted = numbering.read_counter(client, known, lock=False)
             last = numbering.last(Search(client, numbering.table, scoped), known, counted)
             return series.number(last) if last else None
 
@@ -216,7 +216,7 @@ class SerialNumbers:
 
     @contextmanager
     def _call(self, hook: MySqlLockHook, *, writes: bool = True) -> Iterator[tuple[Client, Issue]]:
-        """Keep other threads from the hook's transaction for the length of a call."""
+        """Check the hook, and keep other threads out of its transaction for the length of a call."""
         if not isinstance(hook, MySqlLockHook):
             raise ValueError(f"SerialNumbers needs a MySqlLockHook, which keeps one session, not {hook!r:.80}.")
         session = internals(hook).session()
@@ -232,11 +232,14 @@ class SerialNumbers:
             try:
                 yield client, Issue(client, hook.transaction, outer)
             except (SerialNumberError, ValueError, pymysql.ProgrammingError):
-                session.memo.pop(self._memo_key, None)  # The table may be altered next.
+                session.memo.pop(self._memo_key, None)  # The user may now alter the table, so describe it afresh.
                 raise
 
     def _numbering(self, client: Client, *, create: bool) -> Numbering:
-        """:param create: create the counter table if it is missing."""
+        """What this session knows of the table and its series, for the schema that is now in use.
+
+        :param create: create the counter table if it is missing.
+        """
         ((database, isolation),) = client.run(f"SELECT DATABASE(),{client.isolation_sql} LIMIT 1")
         if isolation == "READ-UNCOMMITTED":
             raise SerialNumberError(

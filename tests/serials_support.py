@@ -3,9 +3,12 @@
 import uuid
 from datetime import date
 
+import pytest
+
 from airflow_provider_mysqllock.serials import SerialNumbers
 
 APRIL = date(2026, 4, 15)
+MAY = "2026-05-01"
 PATTERN = "B-{date:%Y%m}-{n:04d}"
 COLUMNS = "no VARCHAR(40) UNIQUE, ref VARCHAR(20), kind VARCHAR(20), code INT UNIQUE, note TEXT, INDEX (ref)"
 SCOPED = COLUMNS.replace("(40) UNIQUE", "(40)") + ", company INT, UNIQUE (company, no)"
@@ -31,6 +34,16 @@ class Ledger:
 
     def column(self, name="no"):
         return [value for (value,) in self.server.sql(f"SELECT {name} FROM {self.table} ORDER BY id")]
+
+
+@pytest.fixture(params=["default", "counter"])
+def source(request):
+    return request.param
+
+
+@pytest.fixture
+def ledger(server, source):
+    return Ledger(server, source)
 
 
 def april(*numbers):

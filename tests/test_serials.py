@@ -10,6 +10,7 @@ import pandas as pd
 import pendulum
 import pymysql
 import pytest
+import serials_support
 from serials_support import APRIL, Ledger, april, holds_a_serial_lock
 
 from airflow_provider_mysqllock._core.mysql.connection import Connection
@@ -17,15 +18,7 @@ from airflow_provider_mysqllock.errors import LockLostError
 from airflow_provider_mysqllock.hooks import MySqlLockHook
 from airflow_provider_mysqllock.serials import SerialNumberError
 
-
-@pytest.fixture(params=["default", "counter"])
-def source(request):
-    return request.param
-
-
-@pytest.fixture
-def ledger(server, source):
-    return Ledger(server, source)
+source, ledger = serials_support.source, serials_support.ledger
 
 
 @pytest.fixture
@@ -174,11 +167,6 @@ def test_letter_case_separates_series_only_if_the_column_says_so(server, source,
     assert [int(number[4:]) for number in issued] == expected
 
 
-def test_spellings_that_only_the_unique_key_takes_for_equal_do_not_jam(server, source, hook):
-    serials = Ledger(server, source, options="COLLATE utf8mb4_unicode_ci").serials("{kind}-{n}")
-    assert [serials.insert(hook, {"kind": kind}) for kind in ("Maß", "Mass", "Maß")] == ["Maß-1", "Mass-2", "Maß-3"]
-
-
 @pytest.mark.parametrize("spellings", [("Zürich", "ZÜRICH", "Zurich"), ("Maß", "MASS", "maß")])
 def test_spellings_that_the_column_takes_for_equal_are_one_series(server, source, hook, spellings):
     ledger = Ledger(server, source, options="COLLATE utf8mb4_unicode_ci")
@@ -211,7 +199,8 @@ def test_later_numbers_take_one_round_trip(server, ledger, hook, monkeypatch, op
     issue(1)
     monkeypatch.setattr(Connection, "_execute_command", lambda *args: requests.append(args) or send(*args))
     assert [issue(2), issue(3)] == april(2, 3)
-    assert len(requests) == 2
+    assert serials.insert_many(hook, [{}, {}], date=APRIL) == april(4, 5)
+    assert len(requests) == 3
     assert not holds_a_serial_lock(hook)
 
 
@@ -467,15 +456,6 @@ class TestCounter:
         for n in (1, 3, 5):
             assert counted.serials().insert_many(hook, [{}, {}], date=APRIL) == april(n, n + 1)
             server.sql(f"DELETE FROM {counted.counters}")
-
-    def test_a_later_batch_takes_one_round_trip(self, counted, hook, monkeypatch):
-        serials, requests, send = counted.serials(), [], Connection._execute_command
-        serials.insert(hook, {}, date=APRIL)
-        monkeypatch.setattr(Connection, "_execute_command", lambda *args: requests.append(args) or send(*args))
-        assert [serials.insert(hook, {}, date=APRIL), *serials.insert_many(hook, [{}] * 2, date=APRIL)] == april(
-            2, 3, 4
-        )
-        assert len(requests) == 2
 
     def test_without_the_right_to_create_it_the_error_gives_the_ddl(self, server, counted, make_conn):
         user = counted.table

@@ -5,22 +5,13 @@ from contextlib import suppress
 
 import pymysql
 import pytest
-from serials_support import APRIL, COLUMNS, SCOPED, Ledger, april, holds_a_serial_lock
+import serials_support
+from serials_support import APRIL, COLUMNS, MAY, SCOPED, Ledger, april, holds_a_serial_lock
 
 from airflow_provider_mysqllock.hooks import MySqlLockHook
 from airflow_provider_mysqllock.serials import SerialNumberError
 
-MAY = "2026-05-01"
-
-
-@pytest.fixture(params=["default", "counter"])
-def source(request):
-    return request.param
-
-
-@pytest.fixture
-def ledger(server, source):
-    return Ledger(server, source)
+source, ledger = serials_support.source, serials_support.ledger
 
 
 @pytest.fixture

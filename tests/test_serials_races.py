@@ -8,11 +8,13 @@ import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 
 import pymysql
 import pytest
+import serials_support
 from pymysql.constants import ER
-from serials_support import APRIL, SCOPED, Ledger, april, someone_waits_for_a_named_lock, someone_waits_for_a_row
+from serials_support import APRIL, MAY, SCOPED, Ledger, april, someone_waits_for_a_named_lock, someone_waits_for_a_row
 
 from airflow_provider_mysqllock._serials import issuing, shortcut
 from airflow_provider_mysqllock._serials.once import OncePer
@@ -23,32 +25,47 @@ from devstack.wait import until
 
 WRITERS = 16
 DRAFTS = 2000
-MAY = "2026-05-01"
 fork = multiprocessing.get_context("fork")
 at_both_levels = pytest.mark.parametrize("isolation", ["REPEATABLE READ", "READ COMMITTED"])
 
-
-@pytest.fixture(params=["default", "counter"])
-def source(request):
-    return request.param
-
-
-@pytest.fixture
-def ledger(server, source):
-    return Ledger(server, source)
+source, ledger = serials_support.source, serials_support.ledger
 
 
 def open_hook(conn_id, isolation="REPEATABLE READ"):
     return MySqlLockHook(conn_id, init_command=f"SET SESSION TRANSACTION ISOLATION LEVEL {isolation}")
 
 
-def kill(process):
-    process.kill()
-    process.join()
-    return process.exitcode
+@contextmanager
+def killable_writers(conn_id, isolation, write):
+    """Runs ``write(hook, seed)`` in 16 processes. Yields a function that kills one and starts another in its place."""
+    with open_hook(conn_id) as hook:
+        hook.get_conn()  # Airflow's imports on first use would take the writers' time.
+    rng, seeds, exits = random.Random(7), itertools.count(), []
+
+    def start():
+        process = fork.Process(target=write, args=(open_hook(conn_id, isolation), next(seeds)))
+        process.start()
+        return process
+
+    def kill(process):
+        process.kill()
+        process.join()
+        exits.append(process.exitcode)
+
+    def replace_one():
+        kill(writers.pop(rng.randrange(WRITERS)))
+        writers.append(start())
+
+    writers = [start() for _ in range(WRITERS)]
+    try:
+        yield replace_one
+    finally:
+        for process in writers:
+            kill(process)
+    assert set(exits) == {-signal.SIGKILL}, "a writer got an error"
 
 
-def write_until_killed(ledger, hook, seed, in_may, receipts):
+def write_until_killed(ledger, in_may, receipts, hook, seed):
     """A tenth of the transactions are rolled back. Each number that comes back gets a receipt."""
     rng, serials = random.Random(seed), ledger.serials()
     with receipts.open("ab", buffering=0) as file:
@@ -77,16 +94,7 @@ def test_sixteen_writers_that_roll_back_and_are_killed_leave_no_duplicate_and_no
 ):
     ledger.add(*april(*range(1, 9901)))
     server.sql(f"UPDATE {ledger.table} SET code=-1 WHERE id=1")
-    with open_hook(conn_id) as hook:
-        hook.get_conn()  # Airflow's imports on first use would take the writers' time.
-    rng, seeds, receipts = random.Random(7), itertools.count(), tmp_path / "receipts"
-    in_may = fork.RawValue("b", False)
-
-    def start():
-        arguments = (ledger, open_hook(conn_id, isolation), next(seeds), in_may, receipts)
-        process = fork.Process(target=write_until_killed, args=arguments)
-        process.start()
-        return process
+    rng, receipts, in_may = random.Random(7), tmp_path / "receipts", fork.RawValue("b", False)
 
     def rows():
         return server.sql(f"SELECT MAX(id) FROM {ledger.table}")[0][0]
@@ -94,18 +102,15 @@ def test_sixteen_writers_that_roll_back_and_are_killed_leave_no_duplicate_and_no
     def count(month):
         return server.sql(f"SELECT COUNT(*) FROM {ledger.table} WHERE no LIKE 'B-2026{month}%'")[0][0]
 
-    writers, exits = [start() for _ in range(WRITERS)], []
-    try:
-        while len(exits) < 20 or count("04") < 10_100 or count("05") < 100:
+    with killable_writers(conn_id, isolation, partial(write_until_killed, ledger, in_may, receipts)) as replace_one:
+        kills = 0
+        while kills < 20 or count("04") < 10_100 or count("05") < 100:
             goal = rows() + rng.randrange(5, 25)
             until(lambda goal=goal: rows() >= goal, 120, "more rows", interval=0.005)
             in_may.value = in_may.value or count("04") > 9950
-            exits.append(kill(writers.pop(rng.randrange(WRITERS))))
-            writers.append(start())
-    finally:
-        exits += [kill(process) for process in writers]
+            replace_one()
+            kills += 1
 
-    assert set(exits) == {-signal.SIGKILL}, "a writer got an error"
     stored = dict(server.sql(f"SELECT no, ref FROM {ledger.table}"))
     for prefix in ("B-202604-", "B-202605-"):
         numbers = {number for number in stored if number.startswith(prefix)}
@@ -115,7 +120,7 @@ def test_sixteen_writers_that_roll_back_and_are_killed_leave_no_duplicate_and_no
     assert set(returned) <= stored.items()
 
 
-def confirm_until_killed(ledger, hook, seed, progress, receipts):
+def confirm_until_killed(ledger, progress, receipts, hook, seed):
     """Every writer works on the same few drafts and refs, so most calls race with another try of the same row."""
     rng, serials = random.Random(seed), ledger.serials("{kind}-{n}", scope="company")
     with receipts.open("ab", buffering=0) as file:
@@ -145,27 +150,13 @@ def test_sixteen_writers_that_race_for_drafts_and_refs_of_three_tenants_number_e
     ledger = Ledger(server, source, SCOPED)
     drafts = ",".join(f"({code},'d{code}',{code % 3},'{'AB'[code % 2]}')" for code in range(DRAFTS))
     server.sql(f"INSERT INTO {ledger.table} (code, ref, company, kind) VALUES {drafts}")
-    rng, seeds, receipts, progress = random.Random(7), itertools.count(), tmp_path / "receipts", fork.RawValue("i", 0)
-    with open_hook(conn_id) as hook:
-        hook.get_conn()
-
-    def start():
-        arguments = (ledger, open_hook(conn_id, isolation), next(seeds), progress, receipts)
-        process = fork.Process(target=confirm_until_killed, args=arguments)
-        process.start()
-        return process
-
-    writers, exits = [start() for _ in range(WRITERS)], []
-    try:
-        while len(exits) < 20:
+    rng, receipts, progress = random.Random(7), tmp_path / "receipts", fork.RawValue("i", 0)
+    with killable_writers(conn_id, isolation, partial(confirm_until_killed, ledger, progress, receipts)) as replace_one:
+        for _ in range(20):
             goal = progress.value + rng.randrange(5, 15)
             until(lambda goal=goal: progress.value >= goal, 120, "more rows", interval=0.005)
-            exits.append(kill(writers.pop(rng.randrange(WRITERS))))
-            writers.append(start())
-    finally:
-        exits += [kill(process) for process in writers]
+            replace_one()
 
-    assert set(exits) == {-signal.SIGKILL}, "a writer got an error"
     stored = server.sql(f"SELECT company, ref, no FROM {ledger.table} WHERE no IS NOT NULL")
     assert len({ref for _, ref, _ in stored}) == len(stored) > 100
     for tenant, kind in itertools.product(range(3), "AB"):

@@ -19,7 +19,7 @@ class Index(NamedTuple):
 
 @dataclass(frozen=True)
 class Definition:
-    """Column names are in lower case."""
+    """A table's full name, columns and indexes. Column names are in lower case."""
 
     name: TableName
     columns: dict[str, Column]

@@ -78,7 +78,7 @@ class Client:
         return results[1 : len(statements) + 1]
 
     def clean_up(self) -> None:
-        """After an error, roll back, unless an open transaction has that to decide."""
+        """Roll back after an error. Inside an open transaction, that is left to the code that opened it."""
         if not self.in_transaction:
             self._handle.rollback()
 

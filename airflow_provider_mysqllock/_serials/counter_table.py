@@ -24,11 +24,11 @@ _MAX_SERIES_BYTES = 1100
 # On MySQL, sessions that create one table at the same time can deadlock.
 _CREATING = parse_name("mysqllock:serial:create")
 
-# Binary, so that no collation takes two series for one.
-DDL = """CREATE TABLE IF NOT EXISTS {} (
+# The key is binary, so that no collation takes two series for one.
+DDL = f"""CREATE TABLE IF NOT EXISTS {{}} (
     table_name VARBINARY(400) NOT NULL,
     column_name VARBINARY(200) NOT NULL,
-    series VARBINARY(1100) NOT NULL,
+    series VARBINARY({_MAX_SERIES_BYTES}) NOT NULL,
     last_number BIGINT NOT NULL,
     PRIMARY KEY (table_name, column_name, series)
 ) ENGINE=InnoDB ROW_FORMAT=DYNAMIC"""
@@ -40,7 +40,7 @@ class Counters:
     def __init__(self, name: TableName, table: Table) -> None:
         self._name = name
         self._table = table
-        # A schema that has both tables is left out, so that it can be restored under another name.
+        # If both tables are in one schema, the key leaves its name out, so it can be restored under another name.
         schema, owner = table.name
         self._owner = _binary(owner if schema == name.schema else f"{schema}.{owner}"), _binary(table.number.name)
         self._rows = f"{name} WHERE table_name={self._owner[0]} AND column_name={self._owner[1]}"
@@ -82,7 +82,7 @@ class Counters:
             f"SELECT last_number FROM {self._rows} AND series={_binary(name)} LIMIT 1{' FOR UPDATE' * lock}"
             for name in names
         ]
-        results = client.results(*inserts, *selects) if names else []
+        results = client.results(*inserts, *selects)
         return max((int(result.rows[0][0]) for result in results if result.rows), default=0)
 
     def set_sql(self, name: str, last: int) -> str:

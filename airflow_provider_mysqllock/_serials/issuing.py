@@ -5,8 +5,9 @@ row locks. They are, in this order:
 
 1. one for each series;
 2. with ``once_per``, one for each row's values, so that two tries of a row take turns;
-3. with ``once_per``, one for the whole table. The first release knows only that one, and takes it before all
-   others. So this release never waits for it while it holds another, and its writers lend it to each other.
+3. with ``once_per``, one for the whole table, which keeps writers of release 0.1 away: they take no lock for the
+   values. They take the table's lock first, so outside a block this release waits for it with no other lock held.
+   Its own writers share the lock, as ``Lendable`` describes.
 """
 
 import time
@@ -34,7 +35,7 @@ T = TypeVar("T")
 
 _NAMED_LOCK_DEADLOCK = 3058
 _DEADLOCKS = (ER.LOCK_DEADLOCK, ER.CHECKREAD, _NAMED_LOCK_DEADLOCK)
-_OUTSIDER_WAIT = 5
+_TABLE_LOCK_WAIT = 5
 """Seconds for which a commit waits for the table's lock. Its holder may be waiting for this very commit."""
 
 
@@ -58,7 +59,7 @@ class _Part:
 
 
 class Block:
-    """One transaction and its named locks. Calls inside a ``transaction`` block join that block's."""
+    """The named locks of one transaction. Calls inside a ``transaction`` block share its ``Block``."""
 
     def __init__(self, client: Client) -> None:
         self.locks = TransientLocks(client.session)
@@ -70,7 +71,7 @@ class Block:
         if not self.unconfirmed:
             return
         with client.reader() as reader:
-            deadline = min(client.deadline, time.monotonic() + _OUTSIDER_WAIT)
+            deadline = min(client.deadline, time.monotonic() + _TABLE_LOCK_WAIT)
             for lendable in sorted({once.table_lock for once, _ in self.unconfirmed}):
                 while not self.locks.own_or_borrow(lendable, client.deadline, keep_gate=True):
                     try:
@@ -108,7 +109,7 @@ class Issue:
                     lambda error: _is_conflict(error) and not (self._nested and has_code(error, *_DEADLOCKS))
                 ),
                 wait=tenacity.wait_random_exponential(multiplier=0.002, max=0.1),
-                # Being overtaken once is no wait, so even a call with no time gets a second attempt for that.
+                # If another writer took the number, attempt once more even with timeout=0, since that needs no wait.
                 stop=lambda state: (
                     time.monotonic() >= self._client.deadline and not (state.attempt_number == 1 and self._overtaken)
                 ),
@@ -171,14 +172,14 @@ class Issue:
         parts = [by_fingerprint[fingerprint] for fingerprint in sorted(by_fingerprint)]
         for part in parts:
             numbering.find_counter_rows(client, part.known)
-        with self._noticing_rivals(table, parts), ExitStack() as stack:
+        with self._noticing_taken_numbers(table, parts), ExitStack() as stack:
             cursor = stack.enter_context(self._transaction())
             self._find_numbers(numbering, parts)
             numbers = {}
             for place, n in sorted(pair for one in parts for pair in zip(one.places, one.numbers, strict=True)):
                 table.refuse_overflow(new[place].series, n)
                 numbers[place], new[place].last = new[place].series.number(n), n
-            counting = [sql for part in parts for sql in numbering.count_sql(part.known, part.numbers[-1])]
+            counting = [sql for part in parts for sql in numbering.store_sql(part.known, part.numbers[-1])]
             for statement in write.statements({place: client.text(number) for place, number in numbers.items()}):
                 result = client.results(*counting, statement)[-1]
                 if write.may_miss and not result.affected_rows:
@@ -186,27 +187,28 @@ class Issue:
                 counting, cursor.lastrowid = [], result.insert_id
             if write.once:
                 write.once.check_stored(numbers)
-                # A borrowed lock can pass to an outsider, and an outer block's snapshot is older than our locks.
+                # An outer block's snapshot is older than our locks, and a borrowed lock can pass to release 0.1.
                 if self._nested or not self.block.locks.owns(write.once.table_lock):
                     self.block.unconfirmed.append((write.once, numbers))
             outer.push(stack.pop_all())
         return numbers, cursor
 
     def _find_numbers(self, numbering: Numbering, parts: list[_Part]) -> None:
+        """Set each part's ``numbers`` to the next ones of its series."""
         client, starts = self._client, []
         # Every row lock comes before the first plain read, which fixes what the transaction sees.
         for part in parts:
             overtaken = self._overtaken.get(part.known.fingerprint, 0)
             search = Search(client, numbering.table, part.known.series, past_snapshot=self._nested and overtaken > 0)
-            starts.append((search, max(overtaken, numbering.counted(client, part.known, lock=True))))
+            starts.append((search, max(overtaken, numbering.read_counter(client, part.known, lock=True))))
             if overtaken:
                 search.lock_end()
         for part, (search, issued) in zip(parts, starts, strict=True):
             part.numbers = numbering.following(numbering.last(search, part.known, issued), len(part.places))
 
     @contextmanager
-    def _noticing_rivals(self, table: Table, parts: list[_Part]) -> Iterator[None]:
-        """After the rollback, tell a number that another writer took from a duplicate in a key of the caller's."""
+    def _noticing_taken_numbers(self, table: Table, parts: list[_Part]) -> Iterator[None]:
+        """After a duplicate-key error, find out whether the duplicate was the number or one of the caller's values."""
         try:
             yield
         except pymysql.IntegrityError as error:
@@ -222,6 +224,7 @@ class Issue:
 
     @contextmanager
     def _transaction(self) -> Iterator[Any]:
+        """A transaction whose commit is confirmed first and obeys the timeout. Inside a block, it is a savepoint."""
         client, unconfirmed = self._client, len(self.block.unconfirmed)
         with ExitStack() as committing:
             try:

@@ -13,17 +13,21 @@ from airflow_provider_mysqllock._serials.sql import chunks
 from airflow_provider_mysqllock._serials.table import Table
 
 _WINDOW = 100
-"""Index entries that one look reads in each place."""
+"""How many index entries a search reads at each position that it tries."""
 _FIRST_WINDOW = 10_000
-"""The same for a look with no hint. It covers the whole of most series."""
+"""How many entries it reads at the end of the series if it has no hint. That is the whole of most series."""
 _STRIDE = 1000
 """How far past a known number :meth:`Search.add_sql` looks, where other entries lie between those of the series."""
-_CHASES = 10
+_END_READS = 10
+"""How many times :meth:`Search.lock_end` tries to get ahead of another program."""
 _SHARE = " LOCK IN SHARE MODE"
 
 
 class Search:
-    """:param past_snapshot: lock what is read, which also finds rows that are newer than the transaction."""
+    """Reads of one series in the number's index.
+
+    :param past_snapshot: lock what is read, which also finds rows that are newer than the transaction.
+    """
 
     def __init__(self, client: Client, table: Table, series: Series, *, past_snapshot: bool = False) -> None:
         self._client = client
@@ -34,25 +38,25 @@ class Search:
         self._locking = _SHARE if past_snapshot else ""
 
     def lock_end(self) -> None:
-        """Make the usual recipe's locking read, so that we and a program that uses it wait for each other.
+        """Lock the series' last row as a program with ``SELECT ... FOR UPDATE`` does, so that we take turns with it.
 
         It locks the gaps beside the series too, which holds up the writers of its neighbours.
         """
         read = f"{self._end(1)} FOR UPDATE"
         # Under READ COMMITTED, a read that had to wait gets a row that is no longer the last, and the other
         # program would run on ahead of us for ever. The second read gets there before its next request does.
-        for _ in range(_CHASES):
+        for _ in range(_END_READS):
             first, second = self._client.results(read, read)
             if first.rows == second.rows:
                 break
 
     def scan(self) -> int:
-        """Read every row that starts like the series."""
+        """The largest number, by a read of every row that has the series' prefix."""
         starts = self._like(self._column, f"{_escape(self._series.prefix)}%")
         return self._largest_in(f"{self._rows}{starts}", self._locking)
 
     def climb(self, hint: int = 0) -> int:
-        """Step up from number to larger number, with one look for each digit, or up to nine under another padding.
+        """The largest number, by stepping up: one request for each digit, or up to nine under another padding.
 
         It can miss only a number that lies behind a gap and far from the index's end, as a widened one may.
 
@@ -142,12 +146,12 @@ class Search:
         return f"SELECT {self._column} FROM {self._range()} ORDER BY {self._column} DESC LIMIT {entries}"
 
     def _range(self, start: str = "0") -> str:
-        """The entries that go on with a digit after the prefix. Collations agree on nothing but the digits' order."""
+        """The entries that have a digit after the prefix. Both bounds are digits, which all collations sort alike."""
         low, high = (self._client.text(self._series.prefix + digits) for digits in (start, "9" * (MAX_DIGITS + 1)))
         return f"{self._rows}{self._column} BETWEEN {low} AND {high}"
 
     def _largest_in(self, rows: str, locking: str = "") -> int:
-        """Rows that are not of the series count as 0."""
+        """The largest number in these rows, or 0. Rows of other series are ignored."""
         column, (prefix, suffix, *_) = self._column, self._series
         fits = self._like(f"RTRIM({column})", f"{_escape(prefix)}_%{_escape(suffix)}")
         digits = f"SUBSTRING({column},{len(prefix) + 1},CHAR_LENGTH(RTRIM({column}))-{len(prefix) + len(suffix)})"

@@ -37,17 +37,20 @@ class Known:
     lock: LockName
     """The series' lock, which is named after the fingerprint."""
     spelling_locks: list[LockName]
-    """The lock that the first release takes for this spelling, unless it has a counter."""
+    """The lock that release 0.1 takes for this spelling. Empty with a counter or a scope, where it takes none."""
     earlier: int
     """The last number that an earlier system issued, or 0."""
     counter_names: list[str] = field(default_factory=list)
-    """The counter rows that were found. Spellings could get a row each in the first release."""
+    """The names of the series' counter rows. There can be several, since release 0.1 gave some spellings their own."""
     last: int = 0
     """The last number that this session issued. It may have been rolled back or passed, so it is only a hint."""
 
 
 class Numbering:
-    """It lives as long as its session, and is not kept in a ``SerialNumbers``, which Airflow copies and pickles."""
+    """What one session has learnt about a table, its counters and its series.
+
+    It is kept in the session, and not in a ``SerialNumbers``, which Airflow copies and pickles.
+    """
 
     def __init__(self, client: Client, options: Options, database: str | None) -> None:
         self.database = database
@@ -65,6 +68,7 @@ class Numbering:
                 assert self.counters
 
     def learn(self, client: Client, series: Iterable[Series]) -> dict[Series, Known]:
+        """What is known of each series. The server is asked only about those that are new to this session."""
         table, wanted = self.table, dict.fromkeys(series)
         if len(self.known) > 10 * MAX_SERIES:
             self.known.clear()
@@ -90,7 +94,7 @@ class Numbering:
     def counter_names(self, known: Known) -> list[str]:
         return known.counter_names or [self.table.stored_name(known.series)]
 
-    def counted(self, client: Client, known: Known, *, lock: bool) -> int:
+    def read_counter(self, client: Client, known: Known, *, lock: bool) -> int:
         """The last number in the counter table, or 0."""
         return self.counters.read(client, self.counter_names(known), lock=lock) if self.counters else 0
 
@@ -109,7 +113,7 @@ class Numbering:
         first = last + 1 if last else self._options.start
         return range(first, first + count)
 
-    def count_sql(self, known: Known, last: int) -> list[str]:
+    def store_sql(self, known: Known, last: int) -> list[str]:
         """Statements that store a series' last number in the counter table, if there is one."""
         counters = self.counters
         return [counters.set_sql(name, last) for name in self.counter_names(known)] if counters else []

@@ -118,7 +118,10 @@ class Pattern:
         return value
 
     def _refuse_merging_digits(self, outwards: list[tuple[str, bool]]) -> None:
-        """With ``{branch}{n}``, number 1 of branch 12 would be taken for number 21 of branch 1."""
+        """Refuse digits of varying length beside ``{n}``: number 1 of branch 12 would read as number 21 of branch 1.
+
+        :param outwards: the parts on one side of ``{n}`` as :meth:`_render` gives them, read away from ``{n}``.
+        """
         for text, fixed in outwards:
             if text[0].isdigit() and not fixed:
                 raise ValueError(

@@ -26,6 +26,7 @@ def _require(condition: str) -> str:
 
 
 def _check(condition: str) -> str:
+    """A statement that fails, and so ends the request, unless the condition holds."""
     return f"SELECT {_require(condition)} INTO @mysqllock_checked FROM DUAL LIMIT 1"
 
 
@@ -35,7 +36,7 @@ def issue(client: Client, numbering: Numbering, plan: Callable[[], Write]) -> li
         # A longer wait is left to issuing.py, which holds up no writer of another series meanwhile.
         with client.brief_waits():
             return _issue(client, numbering, plan())
-    except SerialNumberError:  # The hook may use another schema by now, which only the steps find out.
+    except SerialNumberError:  # The hook may use another schema by now, which only issuing.py finds out.
         return None
     except pymysql.Error as error:
         # A ProgrammingError may mean that a table was dropped.
@@ -52,7 +53,7 @@ def _issue(client: Client, numbering: Numbering, write: Write) -> list[str] | No
     if not (known := numbering.known.get(series)) or not known.last:
         return None
 
-    # The series' last number is usual if it and the new ones are as wide as the last that this session saw.
+    # The request works if the series' last number is in this range, where it and the new ones are equally wide.
     width = max(series.padding, len(str(known.last)))
     usual = range(known.last, min(10**width - 1, table.capacity(series)) - count + 1)
     # An earlier statement leaves the last of the new numbers in LAST_INSERT_ID(), or 0 if anything is unusual.
@@ -90,4 +91,4 @@ def _locks(client: Client, numbering: Numbering, known: Known, write: Write) -> 
     names, seconds = [lock.sql for lock in (known.lock, *known.spelling_locks)], int(min(BRIEF_WAIT, client.timeout))
     if write.once:
         return inline([*names, write.once.lock_sql(0)], write.once.table_lock, seconds)
-    return inline([] if numbering.counters else names, None, seconds)  # A counter's row is lock enough.
+    return inline([] if numbering.counters else names, None, seconds)  # A counter's row lock is enough.

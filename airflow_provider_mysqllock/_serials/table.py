@@ -94,7 +94,7 @@ class Table:
         return f"SHA2(CONCAT_WS(',',{canonical}),256)"
 
     def lock(self, role: str, text: str = "") -> LockName:
-        """The names are a stored format: writers of different releases take turns only while they stay the same."""
+        """A named lock of this column. Its name is a stored format, since all releases must take the same lock."""
         key = digest(self.name.schema or "", self.name.name, self.number.name, role)
         return LockName(key, f"mysqllock:serial:{key}", f"{text or role} of {self.name}")
 
@@ -104,7 +104,7 @@ class Table:
         return int("9" * digits) if digits >= series.padding else 0
 
     def refuse_overflow(self, series: Series, n: int) -> None:
-        """Outside strict mode, the server would cut the number short."""
+        """Refuse a number that does not fit the column. Outside strict mode, the server would cut it short."""
         if n > self.capacity(series):
             number = series.number(n)
             if len(number) > MAX_LENGTH or n >= 10**MAX_DIGITS:

@@ -28,6 +28,8 @@ class Write(Protocol):
 
 
 class Insert:
+    """Inserts new rows with their numbers."""
+
     may_miss = False
 
     def __init__(
@@ -54,7 +56,10 @@ class Insert:
 
 
 class Assign:
-    """:param read: look at the draft even if its series does not depend on it."""
+    """Gives a stored draft its number. The UPDATE misses if the draft has changed since it was read.
+
+    :param read: read the draft even if its series does not depend on it, to see whether it has a number.
+    """
 
     once: OncePer | None = None
     may_miss = True
