@@ -5,6 +5,7 @@ ARGS ?=
 AIRFLOW32_TESTS ?= tests
 # Airflow 3.2 gets the libraries of its day: its API server does not start with the newest ones.
 AIRFLOW32_DATE := 2026-06-01
+NEWEST_PYTHON := 3.14
 # The tests mostly wait, so several run at a time. ARGS="-n 0" runs them one by one.
 SIDE_BY_SIDE := -n 3 --dist loadgroup --no-loadscope-reorder
 
@@ -17,7 +18,7 @@ COMPILE := $(UV) pip compile --quiet pyproject.toml --group dev --group bench --
 # Airflow takes twice as long to import without cached bytecode.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help env demo ui test test-slow test-airflow32 lint soak bench constraints clean
+.PHONY: help env demo ui test test-slow test-airflow32 test-newest lint soak bench constraints clean
 
 help: ## List these targets
 	@sed -n 's/^\([a-z0-9-]*\):.*## /\1|/p' Makefile | awk -F '|' '{ printf "%-16s%s\n", $$1, $$2 }'
@@ -34,10 +35,17 @@ test: $(ENV) ## Run the tests that are not marked slow (MYSQL_VERSION=8.0 picks 
 	$(BIN)/pytest -m "not slow" $(SIDE_BY_SIDE) $(ARGS)
 
 test-slow: $(ENV) ## Run the tests marked slow
-	$(BIN)/pytest -m slow $(ARGS)
+	$(BIN)/pytest -m slow $(SIDE_BY_SIDE) $(ARGS)
 
 test-airflow32: .venv-airflow32/.built ## Run tests on Airflow 3.2
 	.venv-airflow32/bin/pytest -m "not slow and not needs_airflow34" $(SIDE_BY_SIDE) $(AIRFLOW32_TESTS) $(ARGS)
+
+# This installs as the README does: with plain pip and no pins, which needs MySQL's C headers.
+test-newest: $(ENV) ## Run tests on the newest Python, with the newest release of every package
+	$$($(BIN)/python -m devstack.conda python $(NEWEST_PYTHON))/python -m venv --clear .venv-newest
+	.venv-newest/bin/pip install --quiet .
+	.venv-newest/bin/pip install --quiet --group dev
+	.venv-newest/bin/pytest -m "not slow" $(SIDE_BY_SIDE) $(ARGS)
 
 lint: $(ENV) ## Check style, types and the direction of imports
 	$(BIN)/ruff check
@@ -58,7 +66,7 @@ constraints: | $(UV) ## Pin new dependencies (ARGS=--upgrade moves the old pins 
 		--output-file devstack/constraints-airflow32.txt $(ARGS)
 
 clean: ## Remove environments, downloads and caches
-	rm -rf .venv .venv-airflow32 .cache .*_cache .hypothesis dist
+	rm -rf .venv .venv-* .cache .*_cache .hypothesis dist
 	find . -name __pycache__ -prune -exec rm -rf {} +
 
 $(UV):

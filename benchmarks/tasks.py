@@ -21,6 +21,7 @@ INTERFACES = {
     "with_decorator": "`@task.mysql_lock`",
     "with_locked": "`@locked` over `@task`",
 }
+OFF_THE_WORKER = ("with_defaults", "with_deferral")
 SLOTS = 5
 QUEUE = scale(SLOTS, 2)
 HAND_OFF_ROUNDS = scale(6, 1)
@@ -46,7 +47,7 @@ class Bench:
         self._random = random.Random(0)
 
     def set_slots(self, slots: int) -> None:
-        self.airflow.server.sql(f"UPDATE {self.airflow.database}.slot_pool SET slots = %s", [slots])
+        self.airflow.metadata(f"UPDATE slot_pool SET slots = {slots}")
 
     def start(self, dag_id: str, mode: str, **conf: Any) -> Run:
         label = next(self._labels)
@@ -89,6 +90,8 @@ def hand_offs(bench: Bench, dag_id: str) -> list[float]:
     if dag_id == "with_decorator":
         waiters = partial(count_waiters, bench.airflow.server, "bench.decorator")
         runs[0].until(lambda: waiters() >= QUEUE - 1, what="the waiters")
+    elif dag_id == "with_deferral":
+        runs[0].until(lambda: sum(run.states()["work"] == "deferred" for run in runs) == QUEUE - 1)
     elif dag_id != PLAIN:
         runs[0].until(lambda: sum(run.states()["work"] == "up_for_reschedule" for run in runs) == QUEUE - 2)
     bench.open_gate()
@@ -110,13 +113,14 @@ def print_hand_offs(bench: Bench) -> None:
         {dag_id: partial(hand_offs, bench, dag_id) for dag_id in (PLAIN, "with_decorator")}, HAND_OFF_ROUNDS
     )
     pool, on_workers = (list(itertools.chain(*found)) for found in rounds.values())
-    short = [*hand_offs(bench, "with_defaults"), *hand_offs(bench, "with_defaults")]
+    short, deferred = ([*hand_offs(bench, dag_id), *hand_offs(bench, dag_id)] for dag_id in OFF_THE_WORKER)
     rows = []
     for label, slots, found in (
         ("A one-slot pool", 1, pool),
         (f"The default wait, work of {LONG_WORK} s", 2, long_hand_offs(bench)),
         ("The default wait, work of about 1 s", 2, short),
         ("`lock_timeout`, work of about 1 s", QUEUE, on_workers),
+        ("`deferrable=True`, work of about 1 s", 1, deferred),
     ):
         sooner = statistics.median(pool) / statistics.median(found)
         verdict = against("at least 50x", sooner >= 50) if found is not pool else ""
@@ -184,13 +188,13 @@ def print_holding(bench: Bench) -> None:
 
 
 @contextmanager
-def open_bench(scheduler_sleep: float) -> Iterator[Bench]:
+def open_bench(scheduler_sleep: float, *, triggerer: bool = False) -> Iterator[Bench]:
     config = {"scheduler.scheduler_idle_sleep_time": scheduler_sleep}
-    options = {"schedulers": 1, "parallelism": SLOTS, "triggerer": False, "config": config}
+    options = {"schedulers": 1, "parallelism": SLOTS, "triggerer": triggerer, "config": config}
     with servers.mysql() as server, AirflowStack(server, [ROOT / "benchmarks" / "dags"], **options) as airflow:
         connection = json.loads(server.connection_json()) | {"connection_id": "stored", "extra": None}
         checked(airflow.api.post("/api/v2/connections", json=connection))
-        airflow.load(*(f"{dag_id}.py" for dag_id in (PLAIN, "with_defaults", *INTERFACES)))
+        airflow.load(*(f"{dag_id}.py" for dag_id in (PLAIN, *OFF_THE_WORKER, *INTERFACES)))
         yield Bench(airflow, scheduler_sleep)
 
 
@@ -198,7 +202,7 @@ def main() -> None:
     with open_bench(SHORT_SLEEP) as bench:
         print_holding(bench)  # First, since it also warms the workers and the API server for the timed tasks.
         print_time_added(bench)
-    with open_bench(DEFAULT_SLEEP) as bench:
+    with open_bench(DEFAULT_SLEEP, triggerer=True) as bench:
         print_hand_offs(bench)
 
 

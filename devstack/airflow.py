@@ -41,7 +41,7 @@ _NOT_INHERITED = ("AIRFLOW", "PYTEST", "PYTHONDONTWRITEBYTECODE")
 # While most task instances are deferred, MySQL runs the triggerer's clean-up through this index, and so locks a row's
 # index entry before the row. The scheduler locks them the other way round, and exits on the deadlock. Airflow's
 # queries name the index, so it has to exist.
-_NO_STATE_INDEX = "ALTER TABLE {}.task_instance DROP INDEX ti_state, ADD INDEX ti_state (id)"
+_NO_STATE_INDEX = "ALTER TABLE task_instance DROP INDEX ti_state, ADD INDEX ti_state (id)"
 
 _LOCAL_SETTINGS = """\
 from importlib.metadata import version
@@ -116,14 +116,12 @@ class AirflowStack:
             (self.home / "config").mkdir()
             (self.home / "config" / "airflow_local_settings.py").write_text(self._local_settings)
             (self.home / "simple_auth_manager_passwords.json.generated").write_text(json.dumps(self.passwords))
-            self.env = self._environment(self._create_database())
+            self.env = self._environment(self._start_services())
             self._cleanup.callback(self._kill_everything)
-            self.cli("db", "migrate")
-            if "triggerer" in self._commands:
-                self.server.sql(_NO_STATE_INDEX.format(self.database))
+            self._migrate()
             for name in self._commands:
                 self._start(name)
-            self._wait_for_jobs(len(self._commands) - 1)
+            self._wait_for_jobs(sum(name.startswith(("scheduler", "triggerer")) for name in self._commands))
             self.wait(self._api_is_up, timeout=180, what="the API server")
             self.api = self.login("admin")
             self._cleanup = self._cleanup.pop_all()
@@ -151,8 +149,8 @@ class AirflowStack:
             (dags / name).write_bytes(contents[name])
         (dags / ".airflowignore").write_text("*\n" + "".join(f"!{name}\n" for name in changed))
         self.cli("dags", "reserialize")
-        query = f"SELECT filename, stacktrace FROM {self.database}.import_error"
-        if errors := [trace for file, trace in self.server.sql(query) if Path(file).name in changed]:
+        failed = self.metadata("SELECT filename, stacktrace FROM import_error")
+        if errors := [trace for file, trace in failed if Path(file).name in changed]:
             raise ImportError("\n".join(errors))
         self._loaded |= contents
 
@@ -181,7 +179,7 @@ class AirflowStack:
 
     def start(self, part: str) -> None:
         """Start a part that was stopped, with `env` as it is now, and return when it runs."""
-        [(last_job,)] = self.server.sql(f"SELECT MAX(id) FROM {self.database}.job")
+        [(last_job,)] = self.metadata("SELECT MAX(id) FROM job")
         self._start(part)
         self._wait_for_jobs(1, after=last_job)
 
@@ -210,6 +208,10 @@ class AirflowStack:
             raise RuntimeError(f"airflow {' '.join(args)} failed:\n{result.stdout}{result.stderr}")
         return result
 
+    def metadata(self, query: str) -> list[tuple[Any, ...]]:
+        """Run one statement on Airflow's own database, and return its rows."""
+        return self.server.sql(query, database=self.database)
+
     def wait(self, predicate: Callable[[], T | None], *, timeout: float, what: str) -> T:
         """Like `until`, but gives up at once if a part of Airflow exits, and shows the parts' logs."""
 
@@ -228,20 +230,27 @@ class AirflowStack:
                 error.add_note(f"--- {name}\n{self._tail(name, 6)}")
             raise
 
-    def _create_database(self) -> str:
+    def _start_services(self) -> dict[str, Any]:
+        """Prepare what Airflow needs outside itself, and return the settings that lead to it."""
         name, password = self.database, secrets.token_hex(12)
         self.server.sql(f"CREATE DATABASE {name} CHARACTER SET utf8mb4 COLLATE utf8mb4_unicode_ci")
         self._cleanup.callback(self.server.sql, f"DROP DATABASE {name}")
         self.server.sql(f"CREATE USER {name} IDENTIFIED BY %s", [password])
         self._cleanup.callback(self.server.sql, f"DROP USER {name}")
         self.server.sql(f"GRANT ALL ON {name}.* TO {name}")
-        return f"mysql+pymysql://{name}:{password}@{self.server.host}:{self.server.port}/{name}"
+        url = f"mysql+pymysql://{name}:{password}@{self.server.host}:{self.server.port}/{name}"
+        return {"database.sql_alchemy_conn": url}
 
-    def _environment(self, database_url: str) -> dict[str, str]:
+    def _migrate(self) -> None:
+        self.cli("db", "migrate")
+        if "triggerer" in self._commands:
+            self.metadata(_NO_STATE_INDEX)
+
+    def _environment(self, services: Mapping[str, Any]) -> dict[str, str]:
         port = free_port()
         self.url = f"http://{HOST}:{port}"
         config = {
-            "database.sql_alchemy_conn": database_url,
+            **services,
             "api.port": port,
             "api.base_url": self.url,
             "core.simple_auth_manager_users": ",".join(map(":".join, self._roles.items())),
@@ -285,8 +294,8 @@ class AirflowStack:
         return "\n".join((self.home / f"{name}.log").read_text(errors="replace").splitlines()[-lines:])
 
     def _wait_for_jobs(self, count: int, after: int = 0) -> None:
-        query = f"SELECT id FROM {self.database}.job WHERE state = 'running' AND id > %s"
-        self.wait(lambda: len(self.server.sql(query, [after])) >= count, timeout=180, what="Airflow's jobs")
+        query = f"SELECT id FROM job WHERE state = 'running' AND id > {after}"
+        self.wait(lambda: len(self.metadata(query)) >= count, timeout=180, what="Airflow's jobs")
 
     def _api_is_up(self) -> bool:
         try:

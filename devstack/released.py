@@ -12,6 +12,16 @@ from devstack import ROOT
 COMMIT = "3011eb9"
 
 
+def read(pattern: str) -> dict[str, str]:
+    """The text of each released file whose path matches, by the file's stem."""
+
+    def git(*args: str) -> str:
+        return subprocess.check_output(["git", *args], cwd=ROOT, text=True)
+
+    paths = map(Path, git("ls-tree", "-r", "--name-only", COMMIT).splitlines())
+    return {path.stem: git("show", f"{COMMIT}:{path}") for path in paths if path.match(pattern)}
+
+
 def tree() -> Path:
     """A folder that holds only the released package. A process with it on `PYTHONPATH` runs the released code.
 

@@ -1,7 +1,5 @@
 """Real MySQL and MariaDB servers, each with a private data directory and a loopback port."""
 
-import asyncio
-import fcntl
 import json
 import os
 import secrets
@@ -16,7 +14,7 @@ from typing import Any, Self
 import pymysql
 import trustme
 
-from devstack import HOST, ROOT
+from devstack import HOST, conda
 from devstack.wait import until
 
 MYSQL_VERSION = os.environ.get("MYSQL_VERSION", "8.4")
@@ -129,9 +127,9 @@ class Server:
         }
         return pymysql.connect(**defaults | kwargs)
 
-    def sql(self, query: str, args: Any = None) -> list[tuple[Any, ...]]:
+    def sql(self, query: str, args: Any = None, database: str = "app") -> list[tuple[Any, ...]]:
         """Run one statement as `admin`, in a session of its own, and return its rows."""
-        with self.connect(unix_socket=self.socket) as connection, connection.cursor() as cursor:
+        with self.connect(unix_socket=self.socket, database=database) as connection, connection.cursor() as cursor:
             cursor.execute(query, args)
             return list(cursor.fetchall())
 
@@ -205,28 +203,12 @@ class Server:
 
 def mysql(version: str = MYSQL_VERSION, **kwargs: Any) -> Server:
     """A MySQL server from conda-forge, downloaded on first use. See `Server` for the options."""
-    prefix = ROOT / ".cache" / f"mysql-{version}"
-    prefix.mkdir(parents=True, exist_ok=True)
-    with (prefix / "install.lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if not (prefix / "installed").exists():
-            asyncio.run(_install_mysql(version, prefix))
-            (prefix / "installed").touch()
-    return Server("mysql", prefix / "bin" / "mysqld", **kwargs)
+    return Server("mysql", conda.programs("mysql-server", version) / "mysqld", **kwargs)
 
 
 def mariadb(**kwargs: Any) -> Server:
     """This machine's MariaDB with stock settings. See `Server` for the options."""
     return Server("mariadb", find_program("mariadbd"), **kwargs)
-
-
-async def _install_mysql(version: str, prefix: Path) -> None:
-    import rattler
-
-    records = await rattler.solve(
-        ["conda-forge"], [f"mysql-server {version}.*"], virtual_packages=rattler.VirtualPackage.detect()
-    )
-    await rattler.install(records, target_prefix=prefix, show_progress=False)
 
 
 def find_program(program: str) -> Path:

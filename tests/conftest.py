@@ -13,6 +13,7 @@ from devstack import ROOT, servers
 from devstack.airflow import AirflowStack
 from devstack.cluster import Cluster
 from devstack.network import FaultyNetwork
+from devstack.postgres import postgres as postgres_server
 
 # Airflow reads these when it is first imported, which is after this file.
 for inherited in [name for name in os.environ if name.startswith("AIRFLOW")]:
@@ -31,7 +32,8 @@ def pytest_itemcollected(item):
     if "airflow" in item.fixturenames:
         item.add_marker("airflow")
     # With several workers, one starts Airflow, and a file's fixtures are built once.
-    item.add_marker(pytest.mark.xdist_group("airflow" if "airflow" in item.fixturenames else item.path.stem))
+    shares_airflow = "airflow" in item.fixturenames and not hasattr(item.module, "airflow")
+    item.add_marker(pytest.mark.xdist_group("airflow" if shares_airflow else item.path.stem))
 
 
 def pytest_collection_modifyitems(config, items):
@@ -52,19 +54,38 @@ def pytest_sessionfinish(session):
 
 
 @pytest.fixture(scope="session")
+def needs():
+    """Skip unless these programs are installed."""
+
+    def check(*programs):
+        try:
+            for program in programs:
+                servers.find_program(program)
+        except servers.NotInstalledError as error:
+            pytest.skip(str(error))
+
+    return check
+
+
+@pytest.fixture(scope="session")
 def mysql():
     with servers.mysql() as server:
         yield server
 
 
 @pytest.fixture(scope="session")
-def mariadb():
-    try:
-        server = servers.mariadb()
-    except servers.NotInstalledError as error:
-        pytest.skip(str(error))
-    with server:
+def mariadb(needs):
+    needs("mariadbd")
+    with servers.mariadb() as server:
         yield server
+
+
+@pytest.fixture(scope="module")
+def postgres(needs):
+    """The fields of an Airflow connection to an empty Postgres."""
+    needs("postgres")
+    with postgres_server() as fields:
+        yield fields
 
 
 @pytest.fixture(scope="session")
@@ -87,14 +108,10 @@ def airflow(request, mysql):
 
 
 @pytest.fixture(scope="module", params=["mysql", "mariadb"])
-def cluster(request):
+def cluster(request, needs):
     """A primary and its replica behind haproxy."""
-    try:
-        servers.find_program("haproxy")
-        cluster = Cluster(request.param)
-    except servers.NotInstalledError as error:
-        pytest.skip(str(error))
-    with cluster:
+    needs("haproxy", *(["mariadbd"] if request.param == "mariadb" else []))
+    with Cluster(request.param) as cluster:
         yield cluster
 
 

@@ -1,6 +1,5 @@
 """Airflow's own tables, with task instances and records that are written here instead of by a running Airflow."""
 
-import os
 import time
 import uuid
 from datetime import UTC, datetime
@@ -17,7 +16,6 @@ from sqlalchemy.orm import scoped_session, sessionmaker
 
 from airflow_provider_mysqllock._airflow.record import XCOM_KEY
 
-POSTGRES_URL = os.environ.get("TEST_POSTGRES_URL")
 _WRITTEN = "xcom_v2 xcom dag_run_note task_instance dag_run connection dag dag_bundle_team dag_bundle team"
 
 
@@ -30,7 +28,8 @@ def engine(request, tmp_path_factory):
         url = f"mysql+pymysql://admin:{server.passwords['admin']}@{server.host}:{server.port}/{name}"
         engine = sa.create_engine(url, isolation_level="READ COMMITTED")
     elif kind == "postgres":
-        engine = sa.create_engine(POSTGRES_URL)
+        fields = request.getfixturevalue("postgres")
+        engine = sa.create_engine("postgresql+psycopg://{login}:{password}@{host}:{port}/{schema}".format(**fields))
     else:
         engine = sa.create_engine(f"sqlite:///{tmp_path_factory.mktemp('db')}/db", connect_args={"timeout": 60})
     import_all_models()

@@ -9,6 +9,7 @@ from holders import TICK, Successor, hold_the_gil
 from airflow_provider_mysqllock._core.mysql.connection import Connection
 from airflow_provider_mysqllock._core.process import interrupts
 from airflow_provider_mysqllock._core.process import work as work_module
+from devstack.network import FaultyNetwork
 
 
 def calls_of(seconds, count, work):
@@ -69,11 +70,14 @@ def without_asking_for_the_gil():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("prepare", "outcome"), [(None, "success"), (without_asking_for_the_gil, "LockLostError")])
 @pytest.mark.parametrize("server", ["mysql"], indirect=True)
-def test_without_a_sentinel_or_asking_for_the_gil_such_calls_lose_the_lock(hold):
-    holder = hold(more_such_calls, lease=3, force_stop=False, prepare=without_asking_for_the_gil)
+def test_with_no_sentinel_such_calls_keep_the_lock_only_by_asking_for_the_gil(hold, server, prepare, outcome):
+    # On a busy machine an instant answer can come before the work has taken the GIL back, and save the lock by luck.
+    with FaultyNetwork(server, delay=0.04) as network:
+        holder = hold(more_such_calls, lease=3, force_stop=False, prepare=prepare, port=network.port)
 
-    assert holder.outcome().startswith("LockLostError")
+        assert holder.outcome().startswith(outcome)
 
 
 def endless_calls(work):

@@ -9,26 +9,27 @@ import sys
 
 import pytest
 
-from devstack import ROOT, servers
+from devstack import ROOT, released, servers
 from devstack.airflow import AirflowStack
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 DAG_ID = r'DAG\("(\w+)"|@dag.*\ndef (\w+)'
 
 
-def blocks(language):
+def blocks(pages, language):
     return {
-        f"{page.stem}_{number}": code
-        for page in PAGES
-        for number, code in enumerate(re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.S | re.M))
+        f"{stem}_{number}": code
+        for stem, text in pages.items()
+        for number, code in enumerate(re.findall(rf"^```{language}\n(.*?)^```", text, re.S | re.M))
     }
 
 
-BLOCKS = blocks("python")
-DAGS = {name: found[1] or found[2] for name, code in BLOCKS.items() if (found := re.search(DAG_ID, code))}
+MANUALS = {"today": {page.stem: page.read_text() for page in PAGES}, "released": released.read("*.md")}
+BLOCKS = blocks(MANUALS["today"], "python")
+EVERY_BLOCK = BLOCKS | {f"released_{name}": code for name, code in blocks(MANUALS["released"], "python").items()}
 
 
-@pytest.mark.parametrize("code", BLOCKS.values(), ids=BLOCKS)
+@pytest.mark.parametrize("code", EVERY_BLOCK.values(), ids=EVERY_BLOCK)
 def test_a_code_block_runs_and_uses_the_package(code, mysql, monkeypatch, tmp_path):
     from airflow.sdk import DAG
 
@@ -54,32 +55,25 @@ def test_the_recipes_unit_test_of_the_readmes_dag_passes_with_no_mysql(tmp_path)
         assert not result.returncode, result.stdout[-3000:] + result.stderr[-3000:]
 
 
-@pytest.fixture(scope="module")
-def readers_airflow(tmp_path_factory):
-    """A server and an Airflow with nothing but what the manual says."""
-    folder = tmp_path_factory.mktemp("manual")
-    for name in DAGS:
-        (folder / f"{name}.py").write_text(BLOCKS[name])
-    with servers.mysql() as server:
-        for statement in "".join(blocks("sql").values()).split(";")[:-1]:
-            server.sql(statement)
-        with AirflowStack(
-            server,
-            [folder],
-            connections={"mysql_default": server.connection_json()},
-            schedulers=1,
-            config={"scheduler.use_job_schedule": False},
-        ) as stack:
-            stack.load(*folder.glob("*.py"))
-            yield stack
-
-
 @pytest.mark.slow
-@pytest.mark.parametrize("dag_id", DAGS.values(), ids=DAGS)
-def test_every_task_of_a_code_block_succeeds(dag_id, readers_airflow):
-    run = readers_airflow.trigger(dag_id)
-    run.wait(240)
-    assert set(run.states().values()) == {"success"}, run.describe()
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("pages", MANUALS.values(), ids=MANUALS)
+def test_every_task_of_a_manual_succeeds_with_nothing_but_what_it_says(pages, tmp_path):
+    dag_ids = []
+    for name, code in blocks(pages, "python").items():
+        if found := re.search(DAG_ID, code):
+            dag_ids.append(found[1] or found[2])
+            (tmp_path / f"{name}.py").write_text(code)
+    assert len(dag_ids) > 5
+    with servers.mysql() as server:
+        for statement in "".join(blocks(pages, "sql").values()).split(";")[:-1]:
+            server.sql(statement)
+        connections, config = {"mysql_default": server.connection_json()}, {"scheduler.use_job_schedule": False}
+        with AirflowStack(server, [tmp_path], connections=connections, schedulers=1, config=config) as stack:
+            stack.load(*tmp_path.glob("*.py"))
+            for run in map(stack.trigger, dag_ids):
+                run.wait(240)
+                assert set(run.states().values()) == {"success"}, run.describe()
 
 
 def test_the_public_modules_export_what_the_reference_lists():

@@ -7,29 +7,18 @@ import pytest
 from airflow.providers.postgres.hooks.postgres import PostgresHook
 
 from airflow_provider_mysqllock.hooks import MySqlLockHook
-from devstack import ROOT, servers
-from devstack.postgres import postgres
+from devstack import ROOT
 from devstack.runs import checked
 
 EXAMPLE = ROOT / "dags_examples" / "fenced_write.py"
 
 
-@pytest.fixture
-def warehouse(monkeypatch):
-    try:
-        servers.find_program("postgres")
-    except servers.NotInstalledError as error:
-        pytest.skip(str(error))
-    with postgres() as connection:
-        monkeypatch.setenv("AIRFLOW_CONN_WAREHOUSE", json.dumps(connection))
-        yield connection
-
-
 @pytest.mark.slow
-def test_a_write_that_arrives_after_the_next_holders_is_refused(warehouse, airflow, mysql, make_conn):
+def test_a_write_that_arrives_after_the_next_holders_is_refused(postgres, airflow, mysql, make_conn, monkeypatch):
+    monkeypatch.setenv("AIRFLOW_CONN_WAREHOUSE", json.dumps(postgres))
     example, database = runpy.run_path(str(EXAMPLE)), PostgresHook("warehouse")
     database.run(example["__doc__"].partition("needs:")[2])
-    checked(airflow.api.post("/api/v2/connections", json={"connection_id": "warehouse", **warehouse}))
+    checked(airflow.api.post("/api/v2/connections", json={"connection_id": "warehouse", **postgres}))
     airflow.load(EXAMPLE.name)
     with MySqlLockHook(make_conn(mysql)) as hook, hook.lock("warehouse.totals") as old:
         example["write_total"](1, old.fencing_token)

@@ -1,7 +1,6 @@
 """The scheduler's listener and the page's queries, on each kind of metadata database.
 
-The tables are Airflow's own and the rows are written here. To add Postgres, install a driver and set
-`TEST_POSTGRES_URL` to the SQLAlchemy URL of an empty database.
+The tables are Airflow's own and the rows are written here.
 """
 
 import logging
@@ -28,7 +27,7 @@ from airflow_provider_mysqllock._monitor.overview import connections, gather, hi
 from airflow_provider_mysqllock.groups import MySqlLockTaskGroup
 from devstack.wait import until
 
-WITH_ROW_LOCKS = [pytest.param("mysql", marks=pytest.mark.slow), *(["postgres"] if records.POSTGRES_URL else [])]
+WITH_ROW_LOCKS = [pytest.param(kind, marks=pytest.mark.slow) for kind in ("mysql", "postgres")]
 on_each = pytest.mark.parametrize("engine", ["sqlite", *WITH_ROW_LOCKS], indirect=True)
 SKIP = {"since": 1_775_034_000, "holder": {"connection_id": 7}}
 
