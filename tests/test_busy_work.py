@@ -6,7 +6,6 @@ import time
 import pytest
 from holders import TICK, Successor, hold_the_gil
 
-from airflow_provider_mysqllock._core.mysql.connection import Connection
 from airflow_provider_mysqllock._core.process import interrupts
 from airflow_provider_mysqllock._core.process import work as work_module
 from devstack.network import FaultyNetwork
@@ -23,15 +22,7 @@ def calls_of_a_third_of_the_lease(work):
 
 
 def more_such_calls(work):
-    def read_after_a_pause(*args, read=Connection._read_packet):
-        """On a loaded machine the work is slow to take the GIL, and the heartbeat would get through by luck."""
-        time.sleep(0.01)
-        return read(*args)
-
-    Connection._read_packet = read_after_a_pause
-    work.tick()  # Only once, since each write to a file lets the heartbeat take a few steps.
-    for _ in range(12):
-        hold_the_gil(1)
+    calls_of(1, 12, work)
 
 
 def two_calls_of_most_of_the_lease(work):

@@ -69,15 +69,15 @@ def test_no_work_starts_on_a_young_server_and_that_wait_is_not_busy(server, make
     with getattr(servers, server.flavor)() as young:
         conn_id = make_conn(young, user="nogrants")
         with MySqlLockHook(conn_id) as hook, hook.lock("name") as before:
-            pass
+            old_token = before.fencing_token
         young.stop(crash=True)
         stopped_at = time.monotonic()
         young.start()
-        delay = round(time.monotonic() - stopped_at) + 5  # However long the start took, the server is still young.
+        delay = round(time.monotonic() - stopped_at) + 5  # The server's start counts, however long it takes.
         monkeypatch.setenv(DELAY, f" {delay} ")
         with MySqlLockHook(conn_id) as hook, hook.lock("name", timeout=0) as after:
             assert time.monotonic() - stopped_at >= delay
-        assert after.fencing_token > before.fencing_token
+        assert after.fencing_token > old_token
         assert "failover_delay sets this time; 0 turns it off" in caplog.text
 
         if server.flavor == "mysql":
