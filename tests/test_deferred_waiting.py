@@ -66,10 +66,9 @@ def test_every_front_waits_through_a_restart_of_the_triggerer(small, stock, lock
 def test_a_wait_ends_by_on_busy_but_a_later_try_never_skips(small, stock, lock_name):
     with held(stock, lock_name):
         run = small.trigger("deferred_outcomes", {"lock": lock_name})
-        assert run.wait_task("cleared") == "skipped"
+        run.wait(240)  # After a clear, no task of the run skips any more, so the others must have ended.
+        assert run.states()["cleared"] == "skipped"
         run.clear("cleared")
-        for task_id in ("skips", "fails", "retried", "times_out"):
-            run.wait_task(task_id)
         run.wait_task("cleared", "deferred")
     run.wait(240)
     assert run.states() == {

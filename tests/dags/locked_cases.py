@@ -163,10 +163,8 @@ with dag("deferred_outcomes", deferrable=True, on_busy="skip"):
     MySqlLockOperator(task_id="no_wait", python_callable=span, lock_name=NAME)
     MySqlLockOperator(task_id="skips", python_callable=span, lock_name=NAME, lock_timeout=8)
     MySqlLockOperator(task_id="fails", python_callable=span, lock_name=NAME, lock_timeout=8, on_busy="fail")
-    MySqlLockOperator(
-        task_id="retried", python_callable=span, lock_name=NAME, on_busy="fail", lease=10, retries=1, retry_delay=0
-    )
-    MySqlLockOperator(task_id="cleared", python_callable=span, lock_name=NAME, lease=10)
+    MySqlLockOperator(task_id="retried", python_callable=span, lock_name=NAME, on_busy="fail", retries=1, retry_delay=0)
+    MySqlLockOperator(task_id="cleared", python_callable=span, lock_name=NAME)
     MySqlLockOperator(
         task_id="times_out",
         python_callable=span,
