@@ -12,6 +12,9 @@ from airflow_provider_mysqllock._airflow.record import XCOM_KEY
 from airflow_provider_mysqllock._airflow.version import AIRFLOW_VERSION
 from airflow_provider_mysqllock._core.lock.names import parse_names
 
+SHORTEST_RESCHEDULE = 10
+"""Seconds. Airflow fails a task that is scheduled again before the executor has reported its exit."""
+
 # Airflow 3.2 calls a run that another DAG has triggered a manual one.
 _KNOWS_TRIGGERED_RUNS = AIRFLOW_VERSION >= (3, 3)
 
@@ -62,12 +65,16 @@ def first_start(context: Context) -> float | None:
     return date.timestamp() if date else None
 
 
+def takes_a_lock(task: Any) -> bool:
+    """Whether it is a locked task or a group's hold task. This can be told from a serialized task too."""
+    return not {"lock_name", "mysql_lock_name"}.isdisjoint(task.template_fields)
+
+
 def held_in_this_run(context: Context) -> set[str]:
     """The keys of the names that the run's other tasks and groups have held, as far as their records say."""
     ti = context["ti"]
-    lockers = (task for task in context["dag"].tasks if {"lock_name", "mysql_lock_name"} & set(task.template_fields))
     keys: set[str] = set()
-    for task in lockers:
+    for task in filter(takes_a_lock, context["dag"].tasks):
         with suppress(TypeError, KeyError, ValueError):  # Anyone may edit an XCom.
             found = ti.xcom_pull(task.task_id, key=XCOM_KEY) or []
             # A mapped task gives a list of records for each instance.

@@ -21,6 +21,8 @@ from airflow.sdk import conf
 from airflow.utils.types import DagRunTriggeredByType
 from sqlalchemy import func, or_, select
 
+from airflow_provider_mysqllock._airflow.run import SHORTEST_RESCHEDULE, takes_a_lock
+
 TI: Any = TaskInstance
 
 
@@ -118,7 +120,7 @@ def steer_runs(steer: Steer) -> None:
         def find_ready() -> list[Any]:
             nonlocal callback
             ready, callback = update_state(dag_run, session=session, **kwargs)
-            return list(ready)
+            return [ti for ti in ready if not _may_still_be_exiting(ti)]
 
         # dag.test() schedules its own run, in which a hold task ends before the members start.
         if dag_run.triggered_by == DagRunTriggeredByType.TEST and not dag_run.clear_number:
@@ -126,6 +128,15 @@ def steer_runs(steer: Steer) -> None:
         return steer(ScheduledRun(dag_run, session), find_ready), callback
 
     DagRun.update_state = steered  # type: ignore[method-assign,assignment]
+
+
+def _may_still_be_exiting(ti: Any) -> bool:
+    """Whether a waiter's reschedule has only just been stored. A slow API server can use up the pause it asked for."""
+    return (
+        ti.state == "up_for_reschedule"
+        and takes_a_lock(ti.task)
+        and _now() - ti.updated_at < timedelta(seconds=SHORTEST_RESCHEDULE)
+    )
 
 
 def _now() -> datetime:

@@ -73,7 +73,11 @@ class TaskWait(Wait):
         self.reason = self._reason_if(met_own_run=self._waited_without_limit())
 
     def _waited_without_limit(self) -> bool:
-        """Whether an earlier start found a reason to. No start can leave a note for the next, so this is its trace."""
+        """Whether an earlier start of this try found a reason to wait without a limit.
+
+        Airflow deletes a task's XComs at each start, so this is read from how the task left: a single task is
+        rescheduled, or defers with no deadline, only if it has such a reason.
+        """
         if math.isinf(self._options.timeout):
             return False
         if self._event:
@@ -84,7 +88,7 @@ class TaskWait(Wait):
         self._started_at = time.monotonic()
         self.since = self.since or time.time()
         limit = self.since + self._options.timeout
-        # The triggerer's word counts, or a worker whose clock is behind would defer again and again.
+        # If the triggerer says that time is up, it is. A worker whose clock is behind would defer again and again.
         timed_out = self._event.get("timed_out") and (self._event.get("deadline") or 0) >= limit - 0.001
         self.deadline = 0 if timed_out else self._started_at + limit - time.time()
 
@@ -107,13 +111,16 @@ class TaskWait(Wait):
 
     def _keeps_its_slot(self, obstacle: Obstacle) -> bool:
         stayed, position = time.monotonic() - self._started_at, obstacle.position
-        if not obstacle.blocker and (stayed < _LINE_MOVES or self.holds_up_others):  # That one will overtake.
+        # The lock is free, so the line is about to move. If it does not, a waiter that holds up others overtakes it.
+        if not obstacle.blocker and (stayed < _LINE_MOVES or self.holds_up_others):
             return True
         if self.defers:
             return False
-        # Outside a worker there is no slot to give up.
-        if not _airflow.in_task_process() or (time.monotonic() < self.deadline and not self._group):
+        if not _airflow.in_task_process():  # Outside a worker there is no slot to give up.
             return True
+        if time.monotonic() < self.deadline and not self._group:
+            # A task spends its lock_timeout here. But if it never gives up, it must not keep a slot that a group needs.
+            return math.isfinite(self.seconds_left) or not line.is_crowded(obstacle.conn)
         if position.place is None and stayed < _LINE_MOVES:  # It has only just found its reason to join the line.
             return True
         if not position.is_first or line.is_crowded(obstacle.conn):
@@ -172,7 +179,6 @@ def is_deferrable(options: LockOptions) -> bool:
 
 def reschedule(times_before: int, *, at_most: float = math.inf) -> NoReturn:
     """Give up the slot, for longer each time. The lock may lie idle meanwhile, so never for long."""
-    # The scheduler fails a task that is due again before the executor has reported its exit, hence the 10 s. The
-    # random part lets tasks that leave together come back apart.
-    pause = 10 + min(random.uniform(0, min(5 + 2 * times_before, 30)), max(0, at_most - 10))
+    spread = random.uniform(0, min(5 + 2 * times_before, 30))  # Tasks that leave together come back apart.
+    pause = max(run.SHORTEST_RESCHEDULE, min(run.SHORTEST_RESCHEDULE + spread, at_most))
     raise AirflowRescheduleException(datetime.now(UTC) + timedelta(seconds=pause))
