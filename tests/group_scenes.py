@@ -121,21 +121,25 @@ def side_by_side(scenario):
     return test
 
 
-@contextmanager
-def playing(request, stack, server):
-    """Play the selected scenarios of a test module, and give their futures by name."""
+def playing(*dag_files):
+    """Make a module's `outcomes` fixture, which plays its selected scenarios and gives their futures by name."""
 
-    def play(scenario):
-        case = Case(stack, server)
-        try:
-            scenario(case)
-        finally:
-            for run in case.runs:  # Or a failed case would keep slots from the others.
-                if run.state in ("queued", "running"):
-                    run.mark_run("failed")
+    @pytest.fixture(scope="module")
+    def outcomes(request, airflow, mysql):
+        airflow.load(*dag_files)
+        selected = [item.name for item in request.session.items if item.module is request.module]
+        # A case keeps up to four of the sixteen slots.
+        with ThreadPoolExecutor(4) as pool:
+            yield {name: pool.submit(_play, name, Case(airflow, mysql)) for name in selected if name in SCENARIOS}
+            pool.shutdown(cancel_futures=True)
 
-    selected = [item.name for item in request.session.items if item.module is request.module]
-    # A case keeps up to four of the sixteen slots.
-    with ThreadPoolExecutor(4) as pool:
-        yield {name: pool.submit(play, SCENARIOS[name]) for name in selected if name in SCENARIOS}
-        pool.shutdown(cancel_futures=True)
+    return outcomes
+
+
+def _play(name, case):
+    try:
+        SCENARIOS[name](case)
+    finally:
+        for run in case.runs:  # Or a failed case would keep slots from the others.
+            if run.state in ("queued", "running"):
+                run.mark_run("failed")

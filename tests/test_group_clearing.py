@@ -7,17 +7,7 @@ import time
 import pytest
 from group_scenes import GATE, HOLD, PATIENCE, holder_between_heartbeats, playing, side_by_side, wait_task
 
-
-@pytest.fixture(scope="module")
-def stack(airflow):
-    airflow.load("group_cases.py", "group_kinds.py", "warehouse_load.py")
-    return airflow
-
-
-@pytest.fixture(scope="module")
-def outcomes(request, stack, mysql):
-    with playing(request, stack, mysql) as futures:
-        yield futures
+outcomes = playing("group_cases.py")
 
 
 def by_cli(*options):
@@ -108,6 +98,17 @@ def test_clearing_a_skipped_hold_task_runs_the_group_and_what_was_skipped_after_
     run.clear(HOLD)
     case.reach(run, "b", "end")
     case.ends(run, "success", a="success", b="success", after="success")
+    case.one_hold(run)
+
+
+@pytest.mark.slow
+@side_by_side
+def test_clearing_a_hold_task_that_failed_to_get_the_lock_runs_the_group_and_what_comes_after_it(case):
+    with case.foreign_holder():
+        run = case.start("group_fails")
+        case.ends(run, "failed", lock_hold="failed", a="upstream_failed", after="upstream_failed")
+    run.clear(HOLD, downstream=True)
+    case.ends(run, "success", lock_hold="success", a="success", b="success", after="success")
     case.one_hold(run)
 
 

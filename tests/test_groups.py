@@ -26,23 +26,20 @@ from group_scenes import (
     wait_task,
 )
 
+from airflow_provider_mysqllock._airflow.record import XCOM_KEY
 from airflow_provider_mysqllock._core.lock.line import CROWDED
 from airflow_provider_mysqllock._core.lock.names import MEMBER_MARKERS, parse_name
 from airflow_provider_mysqllock._groups.gate import HoldTrigger
 from devstack.runs import Run
 from devstack.wait import until
 
+outcomes = playing("group_cases.py", "group_kinds.py", "warehouse_load.py")
+
 
 @pytest.fixture(scope="module")
 def stack(airflow):
-    airflow.load("group_cases.py", "group_kinds.py", "warehouse_load.py")
+    airflow.load("group_cases.py")
     return airflow
-
-
-@pytest.fixture(scope="module")
-def outcomes(request, stack, mysql):
-    with playing(request, stack, mysql) as futures:
-        yield futures
 
 
 @side_by_side
@@ -301,6 +298,10 @@ def test_as_many_groups_as_max_active_tasks_take_turns(case):
     assert set(run.states().values()) == {"success"}
 
 
+def member_markers(case):
+    return [parse_name(case.lock).companion(str(number)) for number in range(MEMBER_MARKERS)]
+
+
 @pytest.mark.slow
 @side_by_side
 def test_member_waits_while_all_markers_are_in_use(case):
@@ -308,9 +309,8 @@ def test_member_waits_while_all_markers_are_in_use(case):
     case.reach(run, "a")
     with case.server.connect() as connection, connection.cursor() as cursor:
         # One statement, which queues for the marker of `a`, so that `b` cannot get in first.
-        markers = parse_name(case.lock).member_markers_sql[::-1]
         case.go("a")
-        cursor.execute("SELECT " + "+".join(f"GET_LOCK({marker},{PATIENCE})" for marker in markers))
+        cursor.execute("SELECT " + "+".join([f"GET_LOCK(%s,{PATIENCE})"] * MEMBER_MARKERS), member_markers(case)[::-1])
         assert cursor.fetchone() == (MEMBER_MARKERS,)
         run.until(lambda: "; waiting" in run.log("g.b"), PATIENCE)
         assert case.diary(step="b") == []
@@ -548,11 +548,20 @@ def test_group_that_has_begun_keeps_its_lock_and_asks_waiters_for_their_slots(ca
     case.airflow.create_pool("group_closed_later", 0)
     run = case.start("group_no_slot_later")
     wait_task(run, "g.b", "scheduled")
-    waiter = case.start("group_waits")
-    assert wait_task(waiter, HOLD, "up_for_reschedule")
-    assert case.server.sql("SELECT IS_USED_LOCK(%s)", [CROWDED])[0][0]
+
+    def gives_notice():
+        """The server has one notice, which the group of another case may hold for a while."""
+        [(holder,)] = case.server.sql("SELECT IS_USED_LOCK(%s)", [CROWDED])
+        return holder in run.xcom(HOLD, XCOM_KEY)[0]["sessions"]
+
+    run.until(gives_notice, PATIENCE)
     assert "its tasks get no worker slot" in run.log(HOLD)
-    waiter.mark_run("failed")
+    for dag_id, task_id in (("group_waits", HOLD), ("group_single", "single")):
+        waiter = case.start(dag_id)
+        wait_task(waiter, task_id, "up_for_reschedule")
+        waiter.mark_run("failed")
+        # It left at its first look, and not for having been alone in the line for long.
+        assert waiter.log(task_id).split("; waiting")[1].startswith(" without a worker slot")
     case.airflow.resize_pool("group_closed_later", 1)
     case.ends(run, "success", b="success")
     case.one_hold(run)
@@ -562,8 +571,7 @@ def test_group_that_has_begun_keeps_its_lock_and_asks_waiters_for_their_slots(ca
 def test_hold_task_of_an_inner_group_takes_no_marker(case):
     run = case.start("group_nested", block=["a"])
     case.reach(run, "a")
-    markers = [parse_name(case.lock).companion(str(number)) for number in range(MEMBER_MARKERS)]
-    assert sum(not case.server.sql("SELECT IS_FREE_LOCK(%s)", [marker])[0][0] for marker in markers) == 1
+    assert sum(not case.server.sql("SELECT IS_FREE_LOCK(%s)", [marker])[0][0] for marker in member_markers(case)) == 1
     case.go("a")
     case.ends(run, "success")
 

@@ -48,7 +48,7 @@ class _Group:
             log.info("Clearing %s, since tasks of its group are to run again.", self.hold)
             more = [self.hold]
         elif self.hold.state is None and self.gate.state in FINISHED:
-            more = self._skipped_with_group()
+            more = self._stopped_with_group()
             # Airflow also resets a running task whose scheduler has died. An open gate tells the hold task then that
             # the group had begun.
             if self.gate.state == "success" and not more:
@@ -68,13 +68,16 @@ class _Group:
             return bool(unfinished)
         return any(self.run.was_cleared_after(member, hold) for member in unfinished)
 
-    def _skipped_with_group(self) -> list[Any]:
-        """Whoever clears only the hold task of a skipped group wants it to run, and what was skipped after it."""
+    def _stopped_with_group(self) -> list[Any]:
+        """If no member has run, the members and the later tasks that did not run either.
+
+        Whoever clears only the hold task of a group that never got its lock wants those to run.
+        """
         run, member_ids = self.run, self.roster.member_ids
         if run.instances(member_ids, (*UNFINISHED, "success", "failed")):
             return []
         later = (run.dag.get_task(task_id).get_flat_relative_ids(upstream=False) for task_id in member_ids)
-        return run.instances(set(member_ids).union(*later), ["skipped"])
+        return run.instances(set(member_ids).union(*later), ["skipped", "upstream_failed"])
 
     @cached_property
     def _holds(self) -> bool:

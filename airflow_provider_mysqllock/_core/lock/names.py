@@ -63,11 +63,6 @@ class LockName:
         """The marker: held on the holder's second session for as long as its work runs."""
         return literal(self.companion("work"))
 
-    @cached_property
-    def member_markers_sql(self) -> tuple[str, ...]:
-        """Markers for work that runs in other processes than the holder's. Locks are not shared, so one each."""
-        return tuple(literal(self.companion(str(slot))) for slot in range(MEMBER_MARKERS))
-
 
 def run_badge_prefix(run: str) -> str:
     """Every session of a DAG run holds this prefix plus its connection id, so a waiter can tell whose it is."""
