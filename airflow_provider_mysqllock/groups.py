@@ -1,7 +1,8 @@
 """A task group that runs under one MySQL named lock."""
 
+import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from airflow.sdk import TaskGroup
@@ -9,7 +10,7 @@ from airflow.sdk import TaskGroup
 from airflow_provider_mysqllock._airflow import groups as airflow
 from airflow_provider_mysqllock._core.lock.options import LockOptions
 from airflow_provider_mysqllock._groups import wiring
-from airflow_provider_mysqllock._groups.layout import Layout, Roster, needs_guard
+from airflow_provider_mysqllock._groups.layout import HOLD_TYPE, Layout, Roster, needs_guard
 from airflow_provider_mysqllock._groups.tasks import JoinGroup, MySqlLockGateOperator, MySqlLockHoldOperator
 from airflow_provider_mysqllock._tasks.arguments import OPTIONS, check_arguments, with_defaults
 from airflow_provider_mysqllock._tasks.guards import guard_task
@@ -53,13 +54,26 @@ class MySqlLockTaskGroup(TaskGroup):
                 "Put that group inside this one, or lock single tasks."
             )
         lock = {key: arguments[key] for key in ("lock_name", "mysql_conn_id")}
-        outer = next((group._locks for group in self._ancestors() if isinstance(group, MySqlLockTaskGroup)), [])
-        self._locks: list[dict[str, Any]] = outer if lock in outer else [*outer, lock]
-        if lock not in outer:  # If an enclosing group holds this lock, add no second hold task.
-            builder = _Builder(self, lock, options, idle, len(self._locks))
-            # Edges may be added after the `with` block, and must meet only the user's own tasks.
-            airflow.before_validation(self.dag, builder.complete)
-            airflow.before_each_task(self.dag, builder.guard_starting_task)
+        outer = next((group._builders for group in self._ancestors() if isinstance(group, MySqlLockTaskGroup)), [])
+        self._builders: list[_Builder] = outer
+        """One for each lock that its tasks run under, the outermost first."""
+        # If an enclosing group holds this lock, add no second hold task.
+        if holder := next((builder for builder in outer if builder.lock == lock), None):
+            self._refuse_narrower(holder, options.max_holders)
+            return
+        builder = _Builder(self, lock, options, idle, len(outer) + 1)
+        self._builders = [*outer, builder]
+        # Edges may be added after the `with` block, and must meet only the user's own tasks.
+        airflow.before_validation(self.dag, builder.complete)
+        airflow.before_each_task(self.dag, builder.guard_starting_task)
+
+    def _refuse_narrower(self, holder: "_Builder", max_holders: int | None) -> None:
+        if (max_holders or math.inf) < (holder.options.max_holders or math.inf):
+            raise ValueError(
+                f"Group {self.group_id!r} cannot take its lock with max_holders={max_holders} inside group "
+                f"{holder.group.group_id!r}, which shares it with max_holders={holder.options.max_holders}. Move it "
+                f"out of that group, or give both max_holders={max_holders}."
+            )
 
     def _ancestors(self) -> Iterator[TaskGroup]:
         group = self.parent_group
@@ -105,7 +119,6 @@ class _Builder:
     def _guard(self, member: Any) -> None:
         assert self.hold
         if needs_guard(member):
-            airflow.start_on_worker(member)
             guard_task(member, JoinGroup(self.hold.layout), must_stay=False)
 
     def _add_tasks(self, members: wiring.Tasks) -> MySqlLockHoldOperator:
@@ -117,6 +130,9 @@ class _Builder:
             )
         sources = wiring.sources(self.lock)
         outside = wiring.outside_upstream(group, members, sources)
+        # A deferred task resumes without the scheduler's admission, which keeps slots free for inner groups.
+        has_inner_groups = any(member.task_type == HOLD_TYPE for member in members.values())
+        options = replace(self.options, deferrable=False) if has_inner_groups else self.options
         hold = MySqlLockHoldOperator(**wiring.helper_arguments(group, "lock_hold"), **self.lock)
         gate = MySqlLockGateOperator(**wiring.helper_arguments(group, "lock_gate"), **wiring.GATE_RETRIES)
         hold.layout = gate.layout = Layout(
@@ -125,7 +141,7 @@ class _Builder:
             gate_id=gate.task_id,
             outside_ids=tuple(outside),
             source_ids=tuple(sorted(sources)),
-            options=self.options,
+            options=options,
             max_idle=self.max_idle,
         )
         wiring.connect(group, members, outside, hold, gate)

@@ -6,9 +6,10 @@ GROUP_RUNS=32 in the environment plays the crowds at full size, which takes much
 import itertools
 import os
 import time
+from contextlib import ExitStack
 
 import pytest
-from group_scenes import GATE, HOLD, Case, wait_task
+from group_scenes import GATE, HOLD, PATIENCE, Case, wait_task
 
 from devstack import ROOT, released
 from devstack.airflow import AirflowStack
@@ -121,6 +122,17 @@ def test_more_deferrable_runs_than_slots_end_with_one_name(stack, mysql):
 
 def test_more_deferrable_runs_than_slots_end_with_a_name_each(stack, mysql):
     crowd(stack, mysql, "crowd_defers", RUNS)
+
+
+def test_deferrable_outer_groups_whose_locks_come_free_together_leave_slots_for_their_inner_groups(stack, mysql):
+    cases = [Case(stack, mysql) for _ in range(3)]
+    with ExitStack() as holders:
+        for case in cases:
+            holders.enter_context(case.foreign_holder())
+        runs = [case.start("crowd_nested_defers") for case in cases]
+        for run in runs:
+            run.until(lambda run=run: "; waiting" in run.log(HOLD), PATIENCE)
+    assert [run.wait(600) for run in runs] == ["success"] * 3
 
 
 @pytest.fixture(scope="class")

@@ -8,6 +8,7 @@ from datetime import timedelta
 import pytest
 from airflow.providers.standard.operators.bash import BashOperator
 from airflow.providers.standard.operators.empty import EmptyOperator
+from airflow.providers.standard.sensors.date_time import DateTimeSensorAsync
 from airflow.sdk import DAG, TaskGroup, task, task_group
 from airflow.serialization.serialized_objects import DagSerialization
 
@@ -158,6 +159,29 @@ def test_max_active_tasks_that_leaves_members_no_slot_is_refused(limit, inner_na
         step("a")
     with pytest.raises(ValueError, match=f"max_active_tasks of at least {limit + 1}, not {limit}"):
         dag.validate()
+
+
+@pytest.mark.parametrize(("outer", "inner"), [(None, {}), (None, {"max_holders": 2}), (3, {"max_holders": 2})])
+def test_inner_group_that_would_share_its_name_more_widely_than_it_asks_is_refused(outer, inner):
+    with DAG("d"), group(max_holders=outer), TaskGroup("plain"), pytest.raises(ValueError, match="max_holders"):
+        group("inner", **inner)
+
+
+@pytest.mark.parametrize(("outer", "inner"), [(1, 1), (1, None), (2, 3), (None, None)])
+def test_inner_group_that_its_outer_groups_hold_satisfies_adds_no_task(outer, inner):
+    with DAG("d") as dag, group(max_holders=outer), group("inner", max_holders=inner):
+        step("a")
+    assert edges(dag).keys() == {"g.lock_hold", "g.lock_gate", "g.inner.a"}
+
+
+def test_members_start_on_a_worker_and_not_in_the_triggerer():
+    with DAG("d") as dag, group():
+        DateTimeSensorAsync(task_id="single", target_time="2030-01-01", start_from_trigger=True)
+        DateTimeSensorAsync.partial(task_id="mapped", start_from_trigger=True).expand(target_time=["2030-01-01"])
+    dag.validate()
+    stored = DagSerialization.from_dict(DagSerialization.to_dict(dag))
+    assert [task.task_id for task in stored.tasks if task.start_from_trigger] == []
+    assert not stored.get_task("g.mapped").partial_kwargs.get("start_from_trigger")
 
 
 def test_outside_task_between_two_members_is_refused():

@@ -1,11 +1,9 @@
 """What task groups need of Airflow beyond its public interface."""
 
 from collections.abc import Callable, Collection
-from pkgutil import resolve_name
 from typing import Any
 
 from airflow.sdk import DAG, Context, TaskGroup
-from airflow.sdk.definitions.mappedoperator import MappedOperator
 from airflow.sdk.definitions.taskgroup import MappedTaskGroup
 
 from airflow_provider_mysqllock._airflow import current_context, in_task_process
@@ -81,23 +79,6 @@ def decides_the_run(task: Any) -> bool:
         return not other.is_teardown or bool(other.on_failure_fail_dagrun)
 
     return counts(task) and not any(map(counts, task.downstream_list))
-
-
-def start_on_worker(task: Any) -> None:
-    """A task that starts in the triggerer would begin its work before any guard had run."""
-    if isinstance(task, MappedOperator) and task.partial_kwargs.get("start_from_trigger"):
-        task.partial_kwargs["start_from_trigger"] = False
-    if task.start_from_trigger:
-        object.__setattr__(task, "start_from_trigger", False)
-
-
-def defer_to_start_trigger(task: Any) -> None:
-    """Defer as the scheduler would have, had the task started in the triggerer. Returns if it has no such start."""
-    if start := task.start_trigger_args:
-        arguments = start.trigger_kwargs or {}
-        rendered = {key: getattr(task, key) for key in task.template_fields if key in arguments}
-        trigger = resolve_name(start.trigger_cls)(**arguments | rendered)
-        task.defer(trigger=trigger, method_name=start.next_method, kwargs=start.next_kwargs, timeout=start.timeout)
 
 
 def is_retry(context: Context) -> bool:

@@ -98,12 +98,7 @@ def run_member(layout: Layout, task: BaseOperator, context: Context, work: Calla
 
 def _execute(run: GroupRun, task: BaseOperator, work: Callable[[], Any]) -> Any:
     children.note_dag(run, task)
-    try:
-        return work()
-    except NotImplementedError:  # An operator that starts in the triggerer needs no execute().
-        if not airflow.is_resuming(run.context):
-            airflow.defer_to_start_trigger(task)
-        raise
+    return work()
 
 
 def _join(run: GroupRun, task: BaseOperator, work: Callable[[], Any]) -> Any:

@@ -20,10 +20,11 @@ with (
 ):
     step("a") >> step("b")
 
-with DAG("crowd_nested"), group():
-    with group("inner", lock_name="{{ dag_run.conf.lock }}.inner") as inner:
-        step("b")
-    step("a") >> inner
+for dag_id, deferrable in {"crowd_nested": False, "crowd_nested_defers": True}.items():
+    with DAG(dag_id), group(deferrable=deferrable):
+        with group("inner", lock_name="{{ dag_run.conf.lock }}.inner") as inner:
+            step("b")
+        step("a") >> inner
 
 with DAG("crowd_inner_groups", max_active_tasks=128), group():
     for number in range(RUNS * 5 // 4):
