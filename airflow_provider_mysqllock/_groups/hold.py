@@ -45,7 +45,7 @@ def run_hold(task: Any, context: Context) -> None:
             f"Group {layout.group_id!r} may have lost its lock part of the way through, so this task does not try "
             f"again. {_ADVICE}"
         )
-    if run.unfinished(layout.outside_ids):  # Some of them may have no edge to this task.
+    if run.unfinished(layout.outside_ids):  # Not every task before the group has an edge to this one.
         log.info("Waiting for the tasks before group %r to end.", layout.group_id)
         reschedule(run.reschedules)
     if not _has_work(run):
@@ -78,7 +78,11 @@ def _own_work(run: GroupRun, task: Any, had_lock: bool) -> str | None:
 
 
 def _end_without_lock(run: GroupRun) -> None:
-    """Succeed only once every member has ended, since the scheduler would otherwise start this task again."""
+    """End the hold task of a group that has nothing to run.
+
+    It is skipped if no member has run. It is also skipped if one has yet to end, since the scheduler would start a
+    hold task again that succeeded before its members had ended.
+    """
     member_ids = run.roster.member_ids
     log.info("No task of group %r is left to run, so its lock is not taken.", run.layout.group_id)
     if run.unfinished(member_ids) or not run.count(member_ids, ("success", "failed")):
@@ -106,7 +110,10 @@ def _has_work(run: GroupRun) -> bool:
 
 @shielded
 def _hold(run: GroupRun, had_lock: bool) -> None:
-    """Shielded, because in a run marked failed SIGTERM can come while we already wait for the members to stop."""
+    """Keep the lock until the members have ended, or have stopped.
+
+    It is shielded because, in a run that was marked failed, SIGTERM can come during the wait for them to stop.
+    """
     lock, proof = get_current_lock(), new_proof()
     members = Members(internals(lock.hook).session(), claims_of(lock))
     try:

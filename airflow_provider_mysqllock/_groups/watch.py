@@ -30,7 +30,7 @@ _CHILD_POLL = 5
 """Seconds between two looks for the DAG runs that members have triggered."""
 _CROWDED_AFTER = 3
 """Seconds that members have been seen to get no slot, before waiters are asked for theirs."""
-_PATIENCE, _QUEUED_PATIENCE = 15, 120
+_TIME_TO_BEGIN, _TIME_TO_BEGIN_QUEUED = 15, 120
 """Seconds that a group may take to begin, before a random factor of up to 2. A queued member may wait for a pod."""
 
 
@@ -38,14 +38,14 @@ class Watch:
     """Lets the members in, and follows them through their markers and their states.
 
     :param held: what members need in order to join.
-    :param returning: whether this task has had the lock before, and gave it back. It is more patient each time.
+    :param returning: whether this task has had the lock before, and gave it back. It waits longer each time.
     """
 
     def __init__(self, run: GroupRun, members: Members, held: Mapping[str, Any], *, returning: bool) -> None:
         self._run, self._members, self._held, self._returning = run, members, held, returning
         self._member_ids, self._guarded_ids = run.roster.member_ids, run.roster.guarded_ids
         self._ended_before = run.count(self._guarded_ids, ("success", "failed"))
-        self._patience_factor = random.uniform(1, 2) * 2 ** (min(run.reschedules, 20) if self._returning else 0)
+        self._backoff = random.uniform(1, 2) * 2 ** (min(run.reschedules, 20) if self._returning else 0)
         self._left = -1
         self._begun = self._at_work = self._crowded = False
         self._busy_at = self._reviewed_at = self._children_at = time.monotonic()
@@ -117,9 +117,9 @@ class Watch:
         # The scheduler holds an inner group's hold task back while slots are short, and no state shows that.
         held_back = not (working or waiting) and run.count(run.roster.inner_hold_ids, [None]) > 0
         self._note_slots(starved=held_back or (run.count(ids, STARTING) > 0 and not run.count(ids, ["running"])))
-        if self._begun or self._idle < _PATIENCE * self._patience_factor:
+        if self._begun or self._idle < _TIME_TO_BEGIN * self._backoff:
             return False
-        return self._idle >= _QUEUED_PATIENCE * self._patience_factor or not run.count(ids, ["queued"])
+        return self._idle >= _TIME_TO_BEGIN_QUEUED * self._backoff or not run.count(ids, ["queued"])
 
     def _note_slots(self, *, starved: bool) -> None:
         """While members get no slot, tell the tasks that wait for any lock on this server to give theirs up."""
@@ -132,7 +132,8 @@ class Watch:
                 "their pools and their workers.",
                 self._run.layout.group_id,
             )
-        if crowded or self._crowded:  # Asked again each time, since another group may have had it.
+        # The notice is a lock, which another group may have held at the last try, so it is asked for each time.
+        if crowded or self._crowded:
             self._members.say_crowded(crowded)
         self._crowded = crowded
 

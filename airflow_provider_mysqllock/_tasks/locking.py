@@ -51,7 +51,7 @@ def run_locked(
     group: bool = False,
     own_work: str | None = None,
 ) -> T:
-    """1: do the work. 0: wait, skip or fail. NULL or an error: fail, which is the ``LockError`` going by.
+    """Do the work if the lock is granted, and wait, skip or fail if it is busy. NULL or an error raises ``LockError``.
 
     :param member_of: work as a member under the hold that ``membership.describe_hold`` has described.
     :param group: the lock is for a group, which keeps its slot only while it is first in line.
@@ -79,7 +79,7 @@ def run_locked(
                     # A group's member may leave. That is no failure, and must not set off on_kill.
                     leaving = error
         except LockBusyError as error:
-            if acquired:  # The work's own, about some other lock.
+            if acquired:  # The work itself raised it, about some other lock.
                 raise
             busy = error
         else:
