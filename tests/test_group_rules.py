@@ -40,7 +40,7 @@ def test_state_that_we_do_not_know_keeps_the_lock_even_past_max_idle(other, monk
 
     ti = SimpleNamespace(dag_id="d", run_id="r", get_ti_count=count, xcom_push=lambda key, value: None)
     run = GroupRun(dag.get_task("g.lock_hold").layout, {"ti": ti, "dag": dag})
-    Watch(run, SimpleNamespace(any_at_work=lambda: False), {}, returning=False).until_ended()
+    Watch(run, SimpleNamespace(any_at_work=lambda: False), {"conn_id": "c"}, returning=False).until_ended()
     assert 100 <= clock.now < 102
 
 

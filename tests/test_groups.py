@@ -625,6 +625,23 @@ def test_child_run_that_needs_its_parents_lock_fails_and_names_the_parent(case):
     assert case.diary() == []
 
 
+@pytest.mark.slow
+@side_by_side
+def test_of_two_groups_that_wait_for_each_other_one_fails_and_the_other_goes_on(case):
+    other = f"{case.lock}.other"
+    runs = [
+        case.start("group_then_task", other=other, block=["a"]),
+        case.start("group_then_group", lock=other, other=case.lock, block=["a"]),
+    ]
+    for run in runs:
+        wait_task(run, "g.a", "running")
+    case.go("a", "other.a")
+    ended = {run.wait(PATIENCE): run for run in runs}
+    assert ended.keys() == {"failed", "success"}
+    assert "gave up its lock to end a deadlock" in ended["failed"].log(HOLD)
+    assert set(ended["success"].states().values()) == {"success"}
+
+
 @side_by_side
 def test_members_see_their_holds_fencing_token(case):
     tokens = []

@@ -1,10 +1,16 @@
-"""A parent's notice to the run that it has triggered."""
+"""What a group's holder tells others: its child runs, and the holders that its members wait for."""
 
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+import pytest
 from holders import owner
 
 from airflow_provider_mysqllock._core.lock import notices
 from airflow_provider_mysqllock._core.lock.line import CROWDED
-from airflow_provider_mysqllock.hooks import MySqlLockHook
+from airflow_provider_mysqllock._core.lock.members import Members
+from airflow_provider_mysqllock._core.lock.names import parse_name
+from airflow_provider_mysqllock.hooks import MySqlLockHook, claims_of
 
 
 def test_a_child_reads_its_parents_name_and_no_other_run_does(hook, conn_id, server):
@@ -24,3 +30,33 @@ def test_a_child_reads_its_parents_name_and_no_other_run_does(hook, conn_id, ser
     ]
     assert [owner(server, name) for name in stored] == [id_, id_, None]
     assert CROWDED == "mysqllock:crowded"
+
+
+@pytest.mark.parametrize(
+    ("holds", "wants", "cycle"),
+    [
+        ((1, 1), (1, 1), True),
+        ((1, 1, 1), (1, 1, 1), True),
+        ((None, 1), (None, 1), True),  # A reader's member wants to read, and a writer's member to write.
+        ((2, 2), (2, 2), False),
+        ((1, 1, 1), (1, 1), False),
+    ],
+)
+def test_the_server_shows_a_cycle_of_holders_whose_members_wait(conn_id, server, lock_name, holds, wants, cycle):
+    """Each holder's member wants the next holder's name. The numbers are `max_holders`."""
+    names = [parse_name(f"{lock_name}.{n}") for n in range(len(holds))]
+
+    def look(n):
+        return any(groups[n].wait_closes_a_cycle(names[(n + 1) % len(names)], wants[n], 0.3) for _ in range(5))
+
+    with ExitStack() as stack, ThreadPoolExecutor(len(wants)) as pool:
+        hooks = [stack.enter_context(MySqlLockHook(conn_id)) for _ in holds]
+        groups = [
+            Members(hook._session(), claims_of(stack.enter_context(hook.lock(name.text, max_holders=count))))
+            for hook, name, count in zip(hooks, names, holds, strict=True)
+        ]
+        for n in range(len(wants)):
+            groups[n].wait_closes_a_cycle(names[n], 1, 0)  # Each takes the lock that stands for it.
+        assert any(list(pool.map(look, range(len(wants))))) == cycle
+        id_ = hooks[0]._session().main_id
+        assert owner(server, f"mysqllock:waits:{id_}") == id_  # This name is a stored format.

@@ -70,16 +70,19 @@ def takes_a_lock(task: Any) -> bool:
     return not {"lock_name", "mysql_lock_name"}.isdisjoint(task.template_fields)
 
 
+def records_of(ti: Any, task_id: str) -> list[dict[str, Any]]:
+    """The records of another task of the run, and of all its instances if it is mapped."""
+    found = ti.xcom_pull(task_id, key=XCOM_KEY) or []
+    return [record for entry in found for record in (entry if isinstance(entry, list) else [entry])]
+
+
 def held_in_this_run(context: Context) -> set[str]:
     """The keys of the names that the run's other tasks and groups have held, as far as their records say."""
-    ti = context["ti"]
     keys: set[str] = set()
     for task in filter(takes_a_lock, context["dag"].tasks):
         with suppress(TypeError, KeyError, ValueError):  # Anyone may edit an XCom.
-            found = ti.xcom_pull(task.task_id, key=XCOM_KEY) or []
-            # A mapped task gives a list of records for each instance.
-            records = (record for entry in found for record in (entry if isinstance(entry, list) else [entry]))
-            keys.update(name.key for one in records if one["state"] == "holding" for name in parse_names(one["names"]))
+            held = (one for one in records_of(context["ti"], task.task_id) if one["state"] == "holding")
+            keys.update(name.key for one in held for name in parse_names(one["names"]))
     return keys
 
 

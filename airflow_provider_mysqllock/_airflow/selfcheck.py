@@ -106,7 +106,8 @@ NAMES: dict[Part, dict[str, tuple[int, int]]] = {
         "airflow.models.taskinstance:TaskInstance.updated_at": (3, 2),
         "airflow.models.taskinstance:clear_task_instances": (3, 2),
         "airflow.models.team:Team.get_all_team_names": (3, 2),
-        "airflow.models.xcom:XComModel": (3, 2),
+        "airflow.models.xcom:XComModel.get_many": (3, 2),
+        "airflow.models.xcom:XComModel.set": (3, 2),
         "airflow.models.xcom:XComModelV2.task_instance_id": (3, 4),
     },
 }

@@ -12,7 +12,7 @@ from airflow.sdk.exceptions import AirflowFailException
 
 from airflow_provider_mysqllock._core.lock.members import Members
 from airflow_provider_mysqllock._core.process.interrupts import interruptible
-from airflow_provider_mysqllock._groups import children
+from airflow_provider_mysqllock._groups import children, needs
 from airflow_provider_mysqllock._groups.layout import HELD, NOT_WORKING, STARTING, WAITING, GroupRun
 from airflow_provider_mysqllock._tasks.waiting import reschedule
 
@@ -26,8 +26,6 @@ _FEW = 2
 """With no more unfinished members than these, the group is about to end."""
 _REVIEW = 2
 """Seconds between two closer looks at the states, while no member has a marker."""
-_CHILD_POLL = 5
-"""Seconds between two looks for the DAG runs that members have triggered."""
 _CROWDED_AFTER = 3
 """Seconds that members have been seen to get no slot, before waiters are asked for theirs."""
 _TIME_TO_BEGIN, _TIME_TO_BEGIN_QUEUED = 15, 120
@@ -48,9 +46,10 @@ class Watch:
         self._backoff = random.uniform(1, 2) * 2 ** (min(run.reschedules, 20) if self._returning else 0)
         self._left = -1
         self._begun = self._at_work = self._crowded = False
-        self._busy_at = self._reviewed_at = self._children_at = time.monotonic()
+        self._busy_at = self._reviewed_at = self._refreshed_at = time.monotonic()
         self._starved_since: float | None = None
         self._children: set[tuple[str, str]] = set()
+        self._needs = needs.Needs(run, members, held["conn_id"])
 
     @interruptible
     def until_ended(self) -> None:
@@ -61,7 +60,10 @@ class Watch:
             try:
                 if self._have_ended():
                     return
-                self._announce_children()
+                if time.monotonic() - self._refreshed_at >= needs.REFRESH:
+                    self._refreshed_at = time.monotonic()
+                    self._announce_children()
+                    self._needs.refresh()
                 give_back = self._review() and self._withdraw()
             except (EOFError, ConnectionError):
                 raise AirflowFailException(
@@ -89,6 +91,7 @@ class Watch:
 
     def _pause(self) -> None:
         began = time.monotonic()
+        self._needs.refuse_a_deadlock(_POLL)
         while True:
             time.sleep(_TICK)
             with suppress(pymysql.Error):  # The lease reports a session in trouble.
@@ -155,9 +158,6 @@ class Watch:
         return withdrawn
 
     def _announce_children(self) -> None:
-        if time.monotonic() - self._children_at < _CHILD_POLL:
-            return
-        self._children_at = time.monotonic()
         ti = self._run.ti
         for child in set(children.triggered_runs(self._run)) - self._children:
             parent = f"group {self._run.layout.group_id!r} of DAG {ti.dag_id!r}, run {ti.run_id!r}"

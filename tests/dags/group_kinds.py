@@ -59,3 +59,13 @@ with DAG("group_no_slot_at_first"), group():
 
 with DAG("group_no_slot_later"), group():
     step("a") >> step("b", pool="group_closed_later")
+
+OTHER = {**LOCK, "lock_name": "{{ dag_run.conf.other }}"}
+
+with DAG("group_then_task"), group():
+    step("a") >> locked(step("b"), **OTHER)
+
+with DAG("group_then_group"), group():
+    first = step("a")
+    with group("inner", **OTHER):
+        first >> step("b")
