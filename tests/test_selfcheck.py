@@ -40,7 +40,8 @@ def remove(name):
         vars(owner).get("__annotations__", {}).pop(attribute, None)
         return
     for base in owner.__mro__:
-        for declared in ("__annotations__", "__private_attributes__", "_member_map_"):
+        getattr(base, "__annotations__", {}).pop(attribute, None)  # Python 3.14 makes them on first use.
+        for declared in ("__private_attributes__", "_member_map_"):
             vars(base).get(declared, {}).pop(attribute, None)
         if attribute in vars(base):
             type.__delattr__(base, attribute)
@@ -122,7 +123,8 @@ def test_without_a_name_every_use_fails_and_says_which_and_on_what_airflow(outco
     assert len(outcomes[name]) == len(USES[part])
     for seen in outcomes[name]:
         assert seen.startswith("LockError: ")
-        assert f"Airflow {airflow.__version__}, which has no {name}" in seen
+        missing = seen.partition(f"Airflow {airflow.__version__}, which has no ")[2].partition(". Install")[0]
+        assert name in missing.split(", ")  # One name can take others with it.
 
 
 @pytest.mark.parametrize(

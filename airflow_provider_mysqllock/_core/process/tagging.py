@@ -13,7 +13,8 @@ from airflow_provider_mysqllock.errors import LockError
 log = logging.getLogger(__name__)
 
 _tagger = tags.Tagger()
-_mutex = threading.Lock()
+# On Python 3.14, a timeout that strikes as a `with` begins leaves the mutex held, and the clean-up needs it too.
+_mutex = threading.RLock()
 _borrowed: dict[int, int] = {}
 """For each borrowed process, the tag of the first lock that it is older than."""
 _check_platform_once = cache(check_platform)
@@ -84,7 +85,7 @@ def _warn_untagged() -> None:
 
 def _reset_in_child() -> None:
     global _tagger, _mutex
-    _tagger, _mutex = tags.Tagger(), threading.Lock()
+    _tagger, _mutex = tags.Tagger(), threading.RLock()
 
 
 os.register_at_fork(after_in_child=_reset_in_child)
