@@ -1,4 +1,4 @@
-"""Times a warm lock and release for each timeout on standard input. It is run by path, with any release."""
+"""Times a lock and its release for each order on standard input. It is run by path, with any release."""
 
 import os
 import sys
@@ -6,10 +6,13 @@ import time
 
 from airflow_provider_mysqllock.hooks import MySqlLockHook
 
-with MySqlLockHook("bench", force_stop=True) as hook:
-    for line in sys.stdin:
+with MySqlLockHook("bench", force_stop=True) as open_hook:
+    for kind, timeout in map(str.split, sys.stdin):
         count, began = 0, time.perf_counter()
         while (elapsed := time.perf_counter() - began) < 0.025:
-            with hook.lock(f"warm.{os.getpid()}", float(line)):
+            hook = open_hook if kind == "open" else MySqlLockHook("bench", force_stop=True)
+            with hook.lock(f"warm.{os.getpid()}", float(timeout)):
                 count += 1
+            if hook is not open_hook:
+                hook.close()
         print(elapsed / count, file=sys.stderr, flush=True)

@@ -9,6 +9,8 @@ from contextlib import ExitStack
 from functools import partial
 from multiprocessing.connection import Connection
 
+from airflow_provider_mysqllock._core.lock.claims import other_work_sql
+from airflow_provider_mysqllock._core.lock.names import parse_name
 from benchmarks._libraries import Address
 from benchmarks._measure import against, both_servers, medians, ms, print_table, scale
 from benchmarks._workers import Worker, worker
@@ -18,6 +20,8 @@ from devstack.servers import Server
 ROUNDS = scale(41, 3)
 KINDS = {"lock": (1, 1), "seat": (3, 3), "writer to reader": (1, None), "reader to writer": (None, 1)}
 """The `max_holders` of the holder and of the waiter."""
+CASES = (("open", 0), ("open", 60), ("new", 60))
+"""The hook, which is new in a task, and the timeout."""
 
 
 def wait(pipe: Connection, address: Address) -> None:
@@ -45,9 +49,9 @@ def hand_offs(address: Address) -> dict[str, float]:
         return medians({kind: partial(hand_off, waiter, kind) for kind in KINDS}, ROUNDS)
 
 
-def warm(server: Server) -> dict[tuple[str, int], float]:
-    def measure(child: subprocess.Popen[str], timeout: int) -> float:
-        print(timeout, file=child.stdin, flush=True)
+def against_the_release(server: Server) -> dict[tuple[str, tuple[str, int]], float]:
+    def measure(child: subprocess.Popen[str], case: tuple[str, int]) -> float:
+        print(*case, file=child.stdin, flush=True)
         return float(child.stderr.readline())
 
     command = [sys.executable, ROOT / "benchmarks" / "_warm_child.py"]
@@ -58,12 +62,22 @@ def warm(server: Server) -> dict[tuple[str, int], float]:
             release: stack.enter_context(subprocess.Popen(command, env=env | {"PYTHONPATH": str(tree)}, **pipes))
             for release, tree in (("0.1.0", released.tree()), ("now", ROOT))
         }
-        sides = {
-            (release, timeout): partial(measure, children[release], timeout)
-            for release in children
-            for timeout in (0, 60)
-        }
+        sides = {(release, case): partial(measure, children[release], case) for release in children for case in CASES}
         return medians(sides, ROUNDS)
+
+
+def look_at_seats(server: Server) -> float:
+    """What it adds to a bare statement that the server looks at every seat. No writer can do without that."""
+
+    def select(expression: str) -> float:
+        began = time.perf_counter()
+        for _ in range(100):
+            cursor.execute(f"SELECT {expression} a")
+        return (time.perf_counter() - began) / 100
+
+    with server.connect(ssl_disabled=True) as connection, connection.cursor() as cursor:
+        look, bare = medians({sql: partial(select, sql) for sql in (other_work_sql(parse_name("a")), "1")}, 11).values()
+    return look - bare
 
 
 def main() -> None:
@@ -72,18 +86,19 @@ def main() -> None:
         times = hand_offs(Address.of(server))
         ratio = times["seat"] / times["lock"]
         seats.append([label, *map(ms, times.values()), f"{ratio:.1f}x", against("at most 2x", ratio <= 2)])
-        cost = warm(server)
-        for timeout in (0, 60):
-            before, now = cost["0.1.0", timeout], cost["now", timeout]
-            costs.append([label, timeout, ms(before), ms(now), f"{now / before:.2f}x"])
+        cost, look = against_the_release(server), look_at_seats(server)
+        for case in CASES:
+            before, now = cost["0.1.0", case], cost["now", case]
+            costs.append([label, *case, ms(before), ms(now), f"{now / before:.2f}x", f"{1 + look / before:.2f}x"])
     print_table(
         f"Milliseconds from the end of a holder's work to the start of the waiter's, without TLS, median of {ROUNDS}.",
         ["Server", *map(str.capitalize, KINDS), "Seat / lock", "Target"],
         seats,
     )
     print_table(
-        f"Milliseconds to take and release a free exclusive lock on an open hook, median of {ROUNDS} rounds.",
-        ["Server", "Timeout", "Release 0.1.0", "Now", "Ratio"],
+        f"Milliseconds to take and release a free exclusive lock, median of {ROUNDS} rounds. The floor adds "
+        "to release 0.1.0 only the server's look at the seats.",
+        ["Server", "Hook", "Timeout", "Release 0.1.0", "Now", "Ratio", "Floor"],
         costs,
     )
 
