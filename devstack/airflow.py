@@ -137,8 +137,6 @@ class AirflowStack:
         """
         contents = {path.name: path.read_bytes() for path in map(self._find, files)}
         changed = [name for name, content in contents.items() if self._loaded.get(name) != content]
-        if not changed:
-            return
         dags = self.home / "dags"
         dags.mkdir(exist_ok=True)
         for folder in self._folders:
@@ -147,8 +145,10 @@ class AirflowStack:
                     shutil.copy(module, dags)
         for name in changed:
             (dags / name).write_bytes(contents[name])
-        (dags / ".airflowignore").write_text("*\n" + "".join(f"!{name}\n" for name in changed))
-        self.cli("dags", "reserialize")
+        if changed:
+            self._show_only(changed)
+            self.cli("dags", "reserialize")
+        self._show_only(contents)  # For commands that read the folder, such as `tasks test`.
         failed = self.metadata("SELECT filename, stacktrace FROM import_error")
         if errors := [trace for file, trace in failed if Path(file).name in changed]:
             raise ImportError("\n".join(errors))
@@ -268,6 +268,9 @@ class AirflowStack:
             "SPT_NOENV": "1",
             **self._extra_env,
         }
+
+    def _show_only(self, names: Iterable[str]) -> None:
+        (self.home / "dags" / ".airflowignore").write_text("*\n" + "".join(f"!{name}\n" for name in names))
 
     def _find(self, file: str | Path) -> Path:
         candidates = {Path(file)} if Path(file).is_absolute() else {folder / file for folder in self._folders}

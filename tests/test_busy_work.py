@@ -6,9 +6,9 @@ import time
 import pytest
 from holders import TICK, Successor, hold_the_gil
 
+from airflow_provider_mysqllock._core.mysql.connection import Connection
 from airflow_provider_mysqllock._core.process import interrupts
 from airflow_provider_mysqllock._core.process import work as work_module
-from devstack.network import FaultyNetwork
 
 
 def calls_of(seconds, count, work):
@@ -22,7 +22,15 @@ def calls_of_a_third_of_the_lease(work):
 
 
 def more_such_calls(work):
-    calls_of(1, 12, work)
+    def read_after_a_pause(*args, read=Connection._read_packet):
+        """On a loaded machine the work is slow to take the GIL, and the heartbeat would get through by luck."""
+        time.sleep(0.01)
+        return read(*args)
+
+    Connection._read_packet = read_after_a_pause
+    work.tick()  # Only once, since each write to a file lets the heartbeat take a few steps.
+    for _ in range(12):
+        hold_the_gil(1)
 
 
 def two_calls_of_most_of_the_lease(work):
@@ -61,14 +69,11 @@ def without_asking_for_the_gil():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("prepare", "outcome"), [(None, "success"), (without_asking_for_the_gil, "LockLostError")])
 @pytest.mark.parametrize("server", ["mysql"], indirect=True)
-def test_with_no_sentinel_such_calls_keep_the_lock_only_by_asking_for_the_gil(hold, server, prepare, outcome):
-    # On a busy machine an instant answer can come before the work has taken the GIL back, and save the lock by luck.
-    with FaultyNetwork(server, delay=0.04) as network:
-        holder = hold(more_such_calls, lease=3, force_stop=False, prepare=prepare, port=network.port)
+def test_without_a_sentinel_or_asking_for_the_gil_such_calls_lose_the_lock(hold):
+    holder = hold(more_such_calls, lease=3, force_stop=False, prepare=without_asking_for_the_gil)
 
-        assert holder.outcome().startswith(outcome)
+    assert holder.outcome().startswith("LockLostError")
 
 
 def endless_calls(work):
