@@ -18,7 +18,7 @@ COMPILE := $(UV) pip compile --quiet pyproject.toml --group dev --group bench --
 # Airflow takes twice as long to import without cached bytecode.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help env demo ui test test-slow test-airflow32 test-newest lint soak bench constraints clean
+.PHONY: help env demo ui test test-slow test-full-size test-airflow32 test-newest lint soak bench constraints clean
 
 help: ## List these targets
 	@sed -n 's/^\([a-z0-9-]*\):.*## /\1|/p' Makefile | awk -F '|' '{ printf "%-16s%s\n", $$1, $$2 }'
@@ -35,7 +35,11 @@ test: $(ENV) ## Run the tests that are not marked slow (MYSQL_VERSION=8.0 picks 
 	$(BIN)/pytest -m "not slow" $(SIDE_BY_SIDE) $(ARGS)
 
 test-slow: $(ENV) ## Run the tests marked slow
-	$(BIN)/pytest -m slow $(SIDE_BY_SIDE) $(ARGS)
+	$(BIN)/pytest -m "slow and not full_size" $(SIDE_BY_SIDE) $(ARGS)
+
+test-full-size: $(ENV) ## Run the tests of size that CI has no time for
+	$(BIN)/pytest -m full_size $(ARGS)
+	GROUP_RUNS=32 $(BIN)/pytest tests/test_group_deployment.py $(ARGS)
 
 test-airflow32: .venv-airflow32/.built ## Run tests on Airflow 3.2
 	.venv-airflow32/bin/pytest -m "not slow and not needs_airflow34" $(SIDE_BY_SIDE) $(AIRFLOW32_TESTS) $(ARGS)

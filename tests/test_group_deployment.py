@@ -46,6 +46,8 @@ def deployment(mysql):
         connections={"mysql": mysql.connection_json()},
         schedulers=1,
         parallelism=4,
+        # On a slow machine the new scheduler would take the old one for dead, and reset the tasks that it waits for.
+        config={"scheduler.scheduler_health_check_threshold": 600},
         env={"PYTHONPATH": str(released.tree()), "GROUP_RUNS": str(RUNS)},
         local_settings=POLICIES,
     ) as stack:
