@@ -1,19 +1,20 @@
-PYTHON ?= python3
+# Airflow refuses to be installed on Python 3.15.
+PYTHON_VERSION := $(file < .python-version)
+PYTHON ?= python$(PYTHON_VERSION)
 # More arguments for pytest or the script: make test ARGS="-k lease -x"
 ARGS ?=
 # What also runs on the oldest supported Airflow, less the tests marked needs_airflow34.
 AIRFLOW32_TESTS ?= tests
 # Airflow 3.2 gets the libraries of its day: its API server does not start with the newest ones.
 AIRFLOW32_DATE := 2026-06-01
-NEWEST_PYTHON := 3.14
 # The tests mostly wait, so several run at a time. ARGS="-n 0" runs them one by one.
 SIDE_BY_SIDE := -n 3 --dist loadgroup --no-loadscope-reorder
 
 UV := .cache/uv/bin/uv
 BIN := .venv/bin
 ENV := .venv/.built
-COMPILE := $(UV) pip compile --quiet pyproject.toml --group dev --group bench --universal --python-version 3.11 \
-	--no-annotate --custom-compile-command "make constraints"
+COMPILE := $(UV) pip compile --quiet pyproject.toml --group dev --group bench --universal \
+	--python-version $(PYTHON_VERSION) --no-annotate --custom-compile-command "make constraints"
 
 # Airflow takes twice as long to import without cached bytecode.
 unexport PYTHONDONTWRITEBYTECODE
@@ -45,8 +46,8 @@ test-airflow32: .venv-airflow32/.built ## Run tests on Airflow 3.2
 	.venv-airflow32/bin/pytest -m "not slow and not needs_airflow34" $(SIDE_BY_SIDE) $(AIRFLOW32_TESTS) $(ARGS)
 
 # This installs as the README does: with plain pip and no pins, which needs MySQL's C headers.
-test-newest: $(ENV) ## Run tests on the newest Python, with the newest release of every package
-	$$($(BIN)/python -m devstack.conda python $(NEWEST_PYTHON))/python -m venv --clear .venv-newest
+test-newest: ## Run tests with the newest release of every package
+	$(PYTHON) -m venv --clear .venv-newest
 	.venv-newest/bin/pip install --quiet .
 	.venv-newest/bin/pip install --quiet --group dev
 	.venv-newest/bin/pytest -m "not slow" $(SIDE_BY_SIDE) $(ARGS)
@@ -75,7 +76,7 @@ clean: ## Remove environments, downloads and caches
 
 $(UV):
 	$(PYTHON) -m venv .cache/uv
-	.cache/uv/bin/pip install --quiet uv==0.14.0
+	.cache/uv/bin/pip install --quiet uv==0.14.1
 
 $(ENV): constraints.txt
 .venv-airflow32/.built: devstack/constraints-airflow32.txt

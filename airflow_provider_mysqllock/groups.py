@@ -67,7 +67,7 @@ class MySqlLockTaskGroup(TaskGroup):
         airflow.before_validation(self.dag, builder.complete)
         airflow.before_each_task(self.dag, builder.guard_starting_task)
 
-    def _refuse_narrower(self, holder: "_Builder", max_holders: int | None) -> None:
+    def _refuse_narrower(self, holder: _Builder, max_holders: int | None) -> None:
         if (max_holders or math.inf) < (holder.options.max_holders or math.inf):
             raise ValueError(
                 f"Group {self.group_id!r} cannot take its lock with max_holders={max_holders} inside group "

@@ -36,7 +36,7 @@ __all__ = ["HeldLock", "Holder", "MySqlLockHook", "get_current_lock"]
 _POOL_OPTIONS = ("poolclass", "pool_size", "max_overflow", "pool_timeout", "pool_use_lifo")
 _TOKEN_VARIABLE = "MYSQL_LOCK_FENCING_TOKEN"
 _inherited_token = os.environ.get(_TOKEN_VARIABLE)
-_held: list["HeldLock"] = []
+_held: list[HeldLock] = []
 """The open ``with`` blocks of all threads. Change it one item at a time, and loop over a copy."""
 
 
@@ -114,7 +114,7 @@ class MySqlLockHook(MySqlHook):
             raise LockError("This hook cannot be closed inside its own lock. It is released when the block ends.")
         self._locker.close(_abort_in_flight(), goes_on=False)
 
-    def lock(self, name: Names, timeout: Seconds | None = 0, *, max_holders: int | None = 1) -> "HeldLock":
+    def lock(self, name: Names, timeout: Seconds | None = 0, *, max_holders: int | None = 1) -> HeldLock:
         """Hold a name, or all of a list of names, for a ``with`` block.
 
         :param timeout: how long to wait. ``None`` or negative: no limit.
@@ -176,7 +176,8 @@ class MySqlLockHook(MySqlHook):
         with self.transaction():
             super().bulk_dump(table, tmp_file)
 
-    def get_sqlalchemy_engine(self, engine_kwargs: dict[str, Any] | None = None) -> "Engine":
+    # The quotes keep inspect.signature from failing on a name that is imported only for type checking.
+    def get_sqlalchemy_engine(self, engine_kwargs: dict[str, Any] | None = None) -> "Engine":  # noqa: UP037
         """An engine whose connections are all the session."""
         from sqlalchemy import NullPool, create_engine
         from sqlalchemy.engine import URL
@@ -350,7 +351,7 @@ def _export_token() -> None:
         os.environ.pop(_TOKEN_VARIABLE, None)
 
 
-def _endpoint_of(reference: "weakref.ref[MySqlLockHook]") -> Endpoint:
+def _endpoint_of(reference: weakref.ref[MySqlLockHook]) -> Endpoint:
     hook = reference()
     assert hook, "Only a hook's own methods open its second connection."
     return hook._endpoint()

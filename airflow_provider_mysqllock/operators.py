@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeVar, Unpack, overload
+from typing import Any, Unpack, overload
 
 from airflow.providers.standard.operators.python import PythonOperator
 from airflow.sdk import BaseOperator, Context
@@ -25,7 +25,6 @@ from airflow_provider_mysqllock._values.parsing import Seconds
 
 __all__ = ["MySqlLockMixin", "MySqlLockOperator", "locked"]
 
-T = TypeVar("T")
 
 _MIXIN_FIELDS = ("lock_name", "mysql_conn_id")
 _LOCKED_FIELDS = ("mysql_lock_name", "mysql_lock_conn_id")  # An operator may have a mysql_conn_id of its own.
@@ -39,7 +38,7 @@ class _TakeLock:
     options: LockOptions
     fields: tuple[str, str]
 
-    def __call__(self, task: Any, context: Context, work: Callable[[], T]) -> T:
+    def __call__[T](self, task: Any, context: Context, work: Callable[[], T]) -> T:
         # Imported here so that parsing a DAG does not load the MySQL driver.
         from airflow_provider_mysqllock._tasks.locking import run_locked
 
@@ -116,9 +115,9 @@ class MySqlLockOperator(MySqlLockMixin, PythonOperator):
 
 
 @overload
-def locked(task: T, /, *, lock_name: Any, **options: Unpack[LockArguments]) -> T: ...
+def locked[T](task: T, /, *, lock_name: Any, **options: Unpack[LockArguments]) -> T: ...
 @overload
-def locked(*, lock_name: Any, **options: Unpack[LockArguments]) -> Callable[[T], T]: ...
+def locked[T](*, lock_name: Any, **options: Unpack[LockArguments]) -> Callable[[T], T]: ...
 def locked(task: Any = _NO_TASK, /, *, lock_name: Any, **options: Unpack[LockArguments]) -> Any:
     """Make a task run under a MySQL named lock. The options are those of :class:`MySqlLockMixin`.
 

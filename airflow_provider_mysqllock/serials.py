@@ -231,7 +231,7 @@ class SerialNumbers:
                 )
             try:
                 yield client, Issue(client, hook.transaction, outer)
-            except (SerialNumberError, ValueError, pymysql.ProgrammingError):
+            except SerialNumberError, ValueError, pymysql.ProgrammingError:
                 session.memo.pop(self._memo_key, None)  # The user may now alter the table, so describe it afresh.
                 raise
 

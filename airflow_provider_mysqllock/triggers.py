@@ -81,7 +81,7 @@ class MySqlLockTrigger(BaseTrigger):
             event = {"timed_out": not in_turn, "since": self.since, "deadline": kept}
         yield TriggerEvent(event)
 
-    def _endpoint(self) -> "Endpoint":
+    def _endpoint(self) -> Endpoint:
         # Imported here, in a thread: it takes long enough to stall the event loop.
         from airflow_provider_mysqllock.hooks import MySqlLockHook, internals
 

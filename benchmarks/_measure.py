@@ -4,18 +4,14 @@ import os
 import statistics
 import time
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from typing import TypeVar
 
 from airflow_provider_mysqllock._core.lock.names import parse_name
 from devstack import servers
 
-K = TypeVar("K", bound=Hashable)
-T = TypeVar("T")
-
 QUICK_VARIABLE = "BENCH_QUICK"
 
 
-def scale(full: T, quick: T) -> T:
+def scale[T](full: T, quick: T) -> T:
     return quick if os.environ.get(QUICK_VARIABLE) else full
 
 
@@ -25,21 +21,21 @@ def both_servers() -> Iterator[tuple[str, servers.Server]]:
             yield label, server
 
 
-def interleave(sides: Sequence[K], rounds: int) -> Iterator[K]:
+def interleave[K: Hashable](sides: Sequence[K], rounds: int) -> Iterator[K]:
     """Each side once a round, so that other load weighs on all alike. Each round starts with another side."""
     for number in range(rounds):
         first = number % len(sides)
         yield from (*sides[first:], *sides[:first])
 
 
-def sample(sides: Mapping[K, Callable[[], T]], rounds: int) -> dict[K, list[T]]:
+def sample[K: Hashable, T](sides: Mapping[K, Callable[[], T]], rounds: int) -> dict[K, list[T]]:
     samples: dict[K, list[T]] = {side: [] for side in sides}
     for side in interleave(list(sides), rounds):
         samples[side].append(sides[side]())
     return samples
 
 
-def medians(sides: Mapping[K, Callable[[], float]], rounds: int) -> dict[K, float]:
+def medians[K: Hashable](sides: Mapping[K, Callable[[], float]], rounds: int) -> dict[K, float]:
     return {side: statistics.median(values) for side, values in sample(sides, rounds).items()}
 
 

@@ -10,7 +10,7 @@ import tempfile
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import httpx
 import psutil
@@ -19,8 +19,6 @@ from devstack import HOST
 from devstack.runs import Run, checked
 from devstack.servers import Server, free_port
 from devstack.wait import until
-
-T = TypeVar("T")
 
 _CONFIG = {
     "core.load_examples": False,
@@ -212,7 +210,7 @@ class AirflowStack:
         """Run one statement on Airflow's own database, and return its rows."""
         return self.server.sql(query, database=self.database)
 
-    def wait(self, predicate: Callable[[], T | None], *, timeout: float, what: str) -> T:
+    def wait[T](self, predicate: Callable[[], T | None], *, timeout: float, what: str) -> T:
         """Like `until`, but gives up at once if a part of Airflow exits, and shows the parts' logs."""
 
         def check() -> T | None:

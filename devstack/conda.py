@@ -1,11 +1,7 @@
-"""Programs from conda-forge, downloaded into `.cache` on first use.
-
-`python -m devstack.conda python 3.14` prints the folder that has that package's programs.
-"""
+"""Programs from conda-forge, downloaded into `.cache` on first use."""
 
 import asyncio
 import fcntl
-import sys
 from pathlib import Path
 
 from devstack import ROOT
@@ -27,7 +23,3 @@ async def _install(spec: str, prefix: Path) -> None:
 
     records = await rattler.solve(["conda-forge"], [spec], virtual_packages=rattler.VirtualPackage.detect())
     await rattler.install(records, target_prefix=prefix, show_progress=False)
-
-
-if __name__ == "__main__":
-    print(programs(*sys.argv[1:]))

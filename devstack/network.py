@@ -31,7 +31,7 @@ class FaultyNetwork:
 
     host = HOST
 
-    def __init__(self, server: "Server | Cluster", *, delay: float = 0, idle_timeout: float | None = None) -> None:
+    def __init__(self, server: Server | Cluster, *, delay: float = 0, idle_timeout: float | None = None) -> None:
         self._arguments = [str(server.port), str(delay), str(idle_timeout or 0)]
 
     def __enter__(self) -> Self:
@@ -78,9 +78,9 @@ class _Close(enum.Enum):
 class _End(asyncio.Protocol):
     """One of a link's two sockets. What it receives queues in `outbox` on the way to `peer`."""
 
-    peer: "_End"
+    peer: _End
 
-    def __init__(self, link: "_Link") -> None:
+    def __init__(self, link: _Link) -> None:
         self.link = link
         self.transport: Any = None
         self.outbox: deque[tuple[float, bytes | _Close]] = deque()
@@ -111,7 +111,7 @@ class _End(asyncio.Protocol):
 class _Link:
     """A client's connection, and the one to the server that continues it."""
 
-    def __init__(self, proxy: "_Proxy") -> None:
+    def __init__(self, proxy: _Proxy) -> None:
         self.proxy = proxy
         self.loop = asyncio.get_running_loop()
         self.client, self.server = _End(self), _End(self)

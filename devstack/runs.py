@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
 import httpx
@@ -11,7 +11,6 @@ import httpx
 if TYPE_CHECKING:
     from devstack.airflow import AirflowStack
 
-T = TypeVar("T")
 
 _FINISHED = ("success", "failed", "skipped", "upstream_failed", "removed")
 _ON_EVERY_LINE = (
@@ -37,7 +36,7 @@ def checked(response: httpx.Response) -> Any:
 
 @dataclass
 class Run:
-    stack: "AirflowStack" = field(repr=False)
+    stack: AirflowStack = field(repr=False)
     dag_id: str
     run_id: str
 
@@ -75,7 +74,7 @@ class Run:
         key, wanted = _key(task_id, map_index), states or _FINISHED
         return self.until(lambda: (state := self.states().get(key)) in wanted and state, timeout, f"{key} in {wanted}")
 
-    def until(self, predicate: Callable[[], T | None], timeout: float = 120, what: str = "") -> T:
+    def until[T](self, predicate: Callable[[], T | None], timeout: float = 120, what: str = "") -> T:
         """Wait for any condition. A timeout shows this run's states and logs."""
         try:
             return self.stack.wait(predicate, timeout=timeout, what=f"{what or predicate} of {self}")

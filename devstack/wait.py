@@ -2,12 +2,9 @@
 
 import time
 from collections.abc import Callable
-from typing import TypeVar
-
-T = TypeVar("T")
 
 
-def until(predicate: Callable[[], T | None], timeout: float = 30, what: str = "", interval: float = 0.02) -> T:
+def until[T](predicate: Callable[[], T | None], timeout: float = 30, what: str = "", interval: float = 0.02) -> T:
     """Return the first truthy result of `predicate`, or raise TimeoutError naming `what`."""
     deadline = time.monotonic() + timeout
     while not (result := predicate()):

@@ -40,7 +40,7 @@ def remove(name):
         vars(owner).get("__annotations__", {}).pop(attribute, None)
         return
     for base in owner.__mro__:
-        getattr(base, "__annotations__", {}).pop(attribute, None)  # Python 3.14 makes them on first use.
+        getattr(base, "__annotations__", {}).pop(attribute, None)  # Python makes them on first use.
         for declared in ("__private_attributes__", "_member_map_"):
             vars(base).get(declared, {}).pop(attribute, None)
         if attribute in vars(base):

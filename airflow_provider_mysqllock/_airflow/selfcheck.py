@@ -129,7 +129,7 @@ def _exists(name: str) -> bool:
     owner_path, _, attribute = path.rpartition(".")
     try:
         owner = resolve_name(f"{module}:{owner_path}")
-    except (ImportError, AttributeError):
+    except ImportError, AttributeError:
         return False
     if hasattr(owner, attribute) or attribute in inspect.get_annotations(owner):
         return True

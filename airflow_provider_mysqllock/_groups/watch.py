@@ -65,7 +65,7 @@ class Watch:
                     self._announce_children()
                     self._needs.refresh()
                 give_back = self._review() and self._withdraw()
-            except (EOFError, ConnectionError):
+            except EOFError, ConnectionError:
                 raise AirflowFailException(
                     f"Group {self._run.layout.group_id!r} gave up its lock, since this task's supervisor is gone."
                 ) from None

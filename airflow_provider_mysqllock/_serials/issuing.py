@@ -14,7 +14,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import pymysql
 import tenacity
@@ -30,8 +30,6 @@ from airflow_provider_mysqllock._serials.once import OncePer
 from airflow_provider_mysqllock._serials.table import Table
 from airflow_provider_mysqllock._serials.writes import Write
 from airflow_provider_mysqllock.errors import LockBusyError
-
-T = TypeVar("T")
 
 _NAMED_LOCK_DEADLOCK = 3058
 _DEADLOCKS = (ER.LOCK_DEADLOCK, ER.CHECKREAD, _NAMED_LOCK_DEADLOCK)
@@ -100,7 +98,7 @@ class Issue:
         self._overtaken: dict[str, int] = {}
         """By fingerprint of a series, the largest number that another writer was found to have taken."""
 
-    def retried(self, attempt: Callable[[], T]) -> T:
+    def retried[T](self, attempt: Callable[[], T]) -> T:
         """Repeat the attempt after each conflict with another transaction, until the call's timeout ends."""
         with self.explained():
             return tenacity.Retrying(

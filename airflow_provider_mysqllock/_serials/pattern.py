@@ -35,7 +35,7 @@ class Series(NamedTuple):
     def number(self, n: int) -> str:
         return f"{self.prefix}{str(n).zfill(self.padding)}{self.suffix}"
 
-    def upper(self) -> "Series":
+    def upper(self) -> Series:
         """With its ASCII letters in upper case. Collations disagree about other letters."""
         return self._replace(prefix=_upper(self.prefix), suffix=_upper(self.suffix))
 

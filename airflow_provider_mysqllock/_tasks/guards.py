@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from functools import cache, partial, wraps
-from typing import Any, TypeVar
+from typing import Any
 
 from airflow.sdk import BaseOperator, Context, XComArg
 
@@ -11,7 +11,6 @@ from airflow_provider_mysqllock._airflow.wrapping import MappedOperator
 from airflow_provider_mysqllock._tasks import refusals
 from airflow_provider_mysqllock.links import LOCK_LINKS
 
-Task = TypeVar("Task", bound=BaseOperator | MappedOperator)
 Guard = Callable[[Any, Context, Callable[[], Any]], Any]
 """Called with the rendered task, its context and its work. It is copied and pickled with the task."""
 
@@ -161,7 +160,7 @@ def is_locked(task: BaseOperator | MappedOperator) -> bool:
     return isinstance(task, _GuardedMapped) or (issubclass(operator_class, Guarded) and operator_class._must_stay)
 
 
-def guard_task(
+def guard_task[Task: BaseOperator | MappedOperator](
     task: Task, guard: Guard, *, must_stay: bool, innermost: bool = False, fields: Mapping[str, Any] = {}
 ) -> Task:
     """Put a guard around an operator or a mapped operator, in place.

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from functools import partial
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 
 from airflow.providers.mysql.hooks.mysql import MySqlHook
 from airflow.sdk import BaseOperator, Context
@@ -26,7 +26,6 @@ from airflow_provider_mysqllock.hooks import MySqlLockHook, internals
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
 
 _HOOK_PARAMS = (
     "schema",
@@ -39,7 +38,7 @@ _HOOK_PARAMS = (
 )
 
 
-def run_locked(
+def run_locked[T](
     task: BaseOperator,
     context: Context,
     work: Callable[[], T],

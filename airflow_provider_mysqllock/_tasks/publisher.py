@@ -11,7 +11,7 @@ from airflow_provider_mysqllock._core.process.work import THREAD_PREFIX
 _DELAY = 0.1
 """Seconds between calls. A task that is done sooner writes its record only once, at its end."""
 
-_running: list["Publisher"] = []
+_running: list[Publisher] = []
 
 
 class Publisher:

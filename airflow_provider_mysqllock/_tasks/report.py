@@ -29,7 +29,7 @@ from airflow_provider_mysqllock.links import MySqlLockLink
 
 log = logging.getLogger(__name__)
 
-_innermost: ContextVar["Report | None"] = ContextVar("report", default=None)
+_innermost: ContextVar[Report | None] = ContextVar("report", default=None)
 """A locked task in a locked group has two reports, one inside the other."""
 _writing = threading.Lock()
 

@@ -40,7 +40,7 @@ class HolderGoneError(LockLostError):
     """A member came too late: the holder that it meant to work under no longer has the lock."""
 
 
-def claims_for(names: Iterable[LockName], max_holders: int | None) -> list["Claim"]:
+def claims_for(names: Iterable[LockName], max_holders: int | None) -> list[Claim]:
     if max_holders == 1:
         return [Exclusive(name) for name in names]
     # Spellings of one name share its seats, and one seat is enough.

@@ -140,7 +140,7 @@ class Locker:
             if session and orderly and not session.ended:
                 for name in session.claims.keys() & names:
                     session.claims[name].release(session)
-        except (pymysql.Error, LockError):
+        except pymysql.Error, LockError:
             orderly = False
         finally:
             if first:

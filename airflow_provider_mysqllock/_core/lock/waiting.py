@@ -139,7 +139,7 @@ class _Taking:
             return
         try:
             self._stand_in_line()
-        except (LockError, pymysql.Error):
+        except LockError, pymysql.Error:
             if not (session.ended or session.main.fault):
                 self._position.leave()
             raise
@@ -183,7 +183,7 @@ class _Taking:
                 if not (unconfirmed := next((claim for claim in reserved if not claim.confirm(session)), None)):
                     return True
                 self._blocked = unconfirmed
-        except (LockError, pymysql.Error):
+        except LockError, pymysql.Error:
             if not (session.ended or session.main.fault):
                 self._give_back(reserved)
             raise

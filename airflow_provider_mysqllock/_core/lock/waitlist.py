@@ -34,7 +34,7 @@ _QUIET = 1.0
 _LONGEST_START = 10.0
 
 _mutex = threading.Lock()
-_waitlists: dict[tuple[Any, ...], "_Waitlist"] = {}
+_waitlists: dict[tuple[Any, ...], _Waitlist] = {}
 
 
 @dataclass(eq=False)

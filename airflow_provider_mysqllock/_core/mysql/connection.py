@@ -11,7 +11,7 @@ import threading
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from importlib.metadata import version
-from typing import Any, TypeVar
+from typing import Any
 
 import pymysql
 from pymysql import converters
@@ -21,8 +21,6 @@ from pymysql.protocol import MysqlPacket
 from airflow_provider_mysqllock._core.mysql.endpoint import Endpoint, safe_charset
 from airflow_provider_mysqllock._core.process import forks
 from airflow_provider_mysqllock.errors import LockError
-
-T = TypeVar("T")
 
 # Every part of PyMySQL that we use and that it does not document, by where it can be checked for.
 _DRIVER_METHODS = (
@@ -257,7 +255,7 @@ class Connection(pymysql.connections.Connection):
         """As of the last answer that had no rows: PyMySQL keeps no other's status."""
         return bool(self.server_status & SERVER_STATUS.SERVER_STATUS_IN_TRANS)
 
-    def call(self, exchange: Callable[..., T], *args: Any, timeout: float | None = None) -> T:
+    def call[T](self, exchange: Callable[..., T], *args: Any, timeout: float | None = None) -> T:
         """Run one request and its answer, in turn. If that is cut short, the connection is not used again."""
         with self.mutex:
             if self.fault or not self.open:

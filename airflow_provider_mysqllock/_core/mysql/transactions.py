@@ -53,10 +53,10 @@ class Transactions:
         self.ensure_usable()
         return self.conn.call(exchange, *args)
 
-    def stake(self, handle: "Handle") -> Stake:
+    def stake(self, handle: Handle) -> Stake:
         return self.stakes.get(handle, Stake.NOTHING)
 
-    def add_stake(self, handle: "Handle", stake: Stake) -> None:
+    def add_stake(self, handle: Handle, stake: Stake) -> None:
         self.total = max(self.total, stake)
         self._last = ref(handle)
         for block in self.blocks:
@@ -65,7 +65,7 @@ class Transactions:
             stake = Stake.SNAPSHOT
         self.stakes[handle] = max(self.stake(handle), stake)
 
-    def others_stake(self, handle: "Handle") -> Stake:
+    def others_stake(self, handle: Handle) -> Stake:
         """The most that anyone but this handle has at stake."""
         if self.blocks:
             return Stake.WRITES
@@ -73,10 +73,10 @@ class Transactions:
             return self.total
         return max((stake for other, stake in self.stakes.items() if other is not handle), default=Stake.NOTHING)
 
-    def belongs_to(self, handle: "Handle") -> bool:
+    def belongs_to(self, handle: Handle) -> bool:
         return self.stake(handle) > self.others_stake(handle)
 
-    def refuse_to_commit_for_others(self, handle: "Handle") -> None:
+    def refuse_to_commit_for_others(self, handle: Handle) -> None:
         """Raise if a commit of this handle would take another's writes or row locks with it."""
         stake = self.others_stake(handle)
         if stake == Stake.SNAPSHOT and self._reads_lock_rows():
@@ -92,7 +92,7 @@ class Transactions:
         levels = self.conn.rows("SHOW VARIABLES WHERE Variable_name IN ('transaction_isolation','tx_isolation')")
         return any(level == "SERIALIZABLE" for _, level in levels)
 
-    def catch_up(self, handle: "Handle | None") -> None:
+    def catch_up(self, handle: Handle | None) -> None:
         """Ask the server what has become of the transaction, where it matters to this handle's next step.
 
         Any error may have rolled it back. And what looked like a plain read may have written, in a stored function.
@@ -126,7 +126,7 @@ class Transactions:
             self.end_if_dropped()
         return bool(self.total or self.blocks)
 
-    def commit(self, by: "Handle") -> None:
+    def commit(self, by: Handle) -> None:
         if self.total:
             self.call(self.conn.commit)
         else:
@@ -141,7 +141,7 @@ class Transactions:
             self.ended(cause, rolled_back=True)
         return wrote
 
-    def ended(self, cause: str, *, rolled_back: bool, by: "Handle | None" = None) -> None:
+    def ended(self, cause: str, *, rolled_back: bool, by: Handle | None = None) -> None:
         """Forget the transaction, and tell each handle but ``by`` what it has lost."""
         stakes, self.stakes = self.stakes, WeakKeyDictionary()
         self.total, self._last = Stake.NOTHING, None
@@ -420,7 +420,7 @@ def transaction(shared: Transactions, owner: object) -> Iterator[Any]:
             elif not handle.undone_by:
                 try:
                     handle.query(f"ROLLBACK TO {savepoint}")
-                except (pymysql.Error, LockError):  # An implicit commit drops savepoints. The outer block must fail.
+                except pymysql.Error, LockError:  # An implicit commit drops savepoints. The outer block must fail.
                     handle.rollback()
             raise
         finally:

@@ -33,7 +33,7 @@ def check_platform() -> None:
     if are_hidden():
         try:
             _is_live_process(os.getpid())
-        except (AttributeError, OSError):
+        except AttributeError, OSError:
             raise OSError("/proc is mounted with hidepid, and this Python or kernel has no pidfd_open") from None
 
 
@@ -114,7 +114,7 @@ class Children:
                         continue
                     tagged.add(pid)
                 children.setdefault(int(parent), []).append(pid)
-            except (OSError, ValueError):  # It ended while we looked.
+            except OSError, ValueError:  # It ended while we looked.
                 continue
         if are_hidden():
             tagged |= _find_hidden(self._tag, self._owner, everywhere=everywhere) - listed

@@ -2,15 +2,13 @@
 
 import os
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 from weakref import WeakKeyDictionary
-
-T = TypeVar("T")
 
 _owners: WeakKeyDictionary[Any, Callable[[Any], None]] = WeakKeyDictionary()
 
 
-def on_fork(owner: T, disown: Callable[[T], None]) -> None:
+def on_fork[T](owner: T, disown: Callable[[T], None]) -> None:
     """Call ``disown(owner)`` in each child that is forked while the owner lives."""
     _owners[owner] = disown
 

@@ -11,13 +11,11 @@ from collections.abc import Callable
 from functools import partial
 from itertools import compress
 from types import CodeType, FrameType
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 from airflow_provider_mysqllock._core.process import greenlets
 from airflow_provider_mysqllock._core.process.sentinel_main import SIGNAL
 from airflow_provider_mysqllock.errors import LockError
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 
 class Target(Protocol):
@@ -42,7 +40,7 @@ targets: list[Target] = []
 _previous: dict[int, Any] = {}
 
 
-def shielded(function: F) -> F:
+def shielded[F: Callable[..., Any]](function: F) -> F:
     """An interrupt waits while this function runs.
 
     The handler looks at the stack. A flag would leave a gap between entering the function and setting it.
@@ -51,7 +49,7 @@ def shielded(function: F) -> F:
     return function
 
 
-def interruptible(function: F) -> F:
+def interruptible[F: Callable[..., Any]](function: F) -> F:
     """Lift the shield of a caller, for a function that may wait a long time."""
     _shields[function.__code__] = False
     return function
@@ -137,8 +135,8 @@ def raise_if_still_in(thread: int, frame: FrameType | None, error: type[BaseExce
     the thread could move on, into a release for example.
     """
     frames = map(operator.methodcaller("get", thread), map(operator.call, [sys._current_frames]))
-    threads = compress([ctypes.c_ulong(thread)], map(operator.is_, frames, [frame]))
-    return bool(list(map(ctypes.pythonapi.PyThreadState_SetAsyncExc, threads, [ctypes.py_object(error)])))
+    threads = compress([ctypes.c_ulong(thread)], map(operator.is_, frames, [frame], strict=False))
+    return bool(list(map(ctypes.pythonapi.PyThreadState_SetAsyncExc, threads, [ctypes.py_object(error)], strict=False)))
 
 
 def ask_for_the_gil() -> None:

@@ -13,7 +13,7 @@ from airflow_provider_mysqllock.errors import LockError
 log = logging.getLogger(__name__)
 
 _tagger = tags.Tagger()
-# On Python 3.14, a timeout that strikes as a `with` begins leaves the mutex held, and the clean-up needs it too.
+# A timeout that strikes just as a `with` begins leaves the mutex held, and the clean-up needs it too.
 _mutex = threading.RLock()
 _borrowed: dict[int, int] = {}
 """For each borrowed process, the tag of the first lock that it is older than."""

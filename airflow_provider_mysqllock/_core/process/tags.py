@@ -95,7 +95,7 @@ def _new_family() -> int:
             if limits[1] == resource.RLIM_INFINITY:
                 resource.prlimit(0, limit, limits)
                 return (family << _LIMIT_BITS | limit) << _COUNT_BITS
-        except (OSError, ValueError):  # A sandbox does not allow this one.
+        except OSError, ValueError:  # A sandbox does not allow this one.
             continue
     raise OSError("one of `ulimit -x`, `-m` and `-R` must have no hard limit, and be settable")
 
