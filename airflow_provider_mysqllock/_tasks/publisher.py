@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable
 
 from airflow_provider_mysqllock._core.process.interrupts import shielded
+from airflow_provider_mysqllock._core.process.mutex import Mutex
 from airflow_provider_mysqllock._core.process.work import THREAD_PREFIX
 
 _DELAY = 0.1
@@ -19,7 +20,7 @@ class Publisher:
 
     def __init__(self, publish: Callable[[], bool]) -> None:
         self._publish = publish
-        self._mutex = threading.RLock()
+        self._mutex = Mutex()
         self._done = threading.Event()
         self._thread = threading.Thread(target=self._run, name=f"{THREAD_PREFIX}report", daemon=True)
 

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -20,6 +19,7 @@ from airflow_provider_mysqllock._core.lock import holders
 from airflow_provider_mysqllock._core.lock.claims import HolderGoneError
 from airflow_provider_mysqllock._core.lock.names import describe, run_badge_prefix
 from airflow_provider_mysqllock._core.lock.waiting import Request
+from airflow_provider_mysqllock._core.process.mutex import Mutex
 from airflow_provider_mysqllock._tasks.publisher import Publisher
 from airflow_provider_mysqllock._tasks.waiting import TaskWait
 from airflow_provider_mysqllock._values.holder import duration
@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 
 _innermost: ContextVar[Report | None] = ContextVar("report", default=None)
 """A locked task in a locked group has two reports, one inside the other."""
-_writing = threading.Lock()
+_writing = Mutex()
 
 
 class Report:

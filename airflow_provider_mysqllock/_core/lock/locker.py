@@ -15,6 +15,7 @@ from airflow_provider_mysqllock._core.lock.session import Session, Settings
 from airflow_provider_mysqllock._core.lock.waiting import Request
 from airflow_provider_mysqllock._core.process import interrupts
 from airflow_provider_mysqllock._core.process.interrupts import Interrupt, interruptible, shielded
+from airflow_provider_mysqllock._core.process.mutex import Mutex
 from airflow_provider_mysqllock._core.process.work import THREAD_PREFIX, Work
 from airflow_provider_mysqllock.errors import LockError, LockLostError
 
@@ -34,7 +35,7 @@ class Locker:
         """The tag of the processes that were started under each inner lock."""
         self._handled_before: dict[LockName, Exception | None] = {}
         """The error that was being handled when each lock was taken."""
-        self._mutex = threading.RLock()
+        self._mutex = Mutex()
 
     def session(self, settings: Callable[[], Settings], *, locking: bool = False) -> Session:
         """The session, opened on first use. One that has ended is replaced only for locking, with no lock held."""

@@ -21,6 +21,7 @@ from airflow_provider_mysqllock._core.mysql.connection import Connection
 from airflow_provider_mysqllock._core.mysql.endpoint import Endpoint
 from airflow_provider_mysqllock._core.mysql.transactions import Transactions
 from airflow_provider_mysqllock._core.process import forks
+from airflow_provider_mysqllock._core.process.mutex import Mutex
 from airflow_provider_mysqllock._core.process.sentinel import Sentinel
 from airflow_provider_mysqllock._core.process.work import Work
 from airflow_provider_mysqllock._values.holder import TaskIdentity
@@ -97,7 +98,7 @@ class Session:
         self.memo: dict[object, Any] = {}
         """What higher layers have learnt on this session, and must forget with it."""
         self._closing = threading.Lock()
-        self._opening = threading.Lock()
+        self._opening = Mutex()
         self.marker_id = 0
         self._was_read_only = False
         self._proof = f"'mysqllock:session:{secrets.token_hex(12)}'"
@@ -272,4 +273,4 @@ class Session:
     def _disown(self) -> None:
         self.forked = True
         self.ended = "its session belongs to the parent process"
-        self.transactions.mutex = threading.RLock()
+        self.transactions.mutex = Mutex()

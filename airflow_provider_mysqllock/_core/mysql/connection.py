@@ -7,7 +7,6 @@ import os
 import re
 import socket
 import struct
-import threading
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from importlib.metadata import version
@@ -20,6 +19,7 @@ from pymysql.protocol import MysqlPacket
 
 from airflow_provider_mysqllock._core.mysql.endpoint import Endpoint, safe_charset
 from airflow_provider_mysqllock._core.process import forks
+from airflow_provider_mysqllock._core.process.mutex import Mutex
 from airflow_provider_mysqllock.errors import LockError
 
 # Every part of PyMySQL that we use and that it does not document, by where it can be checked for.
@@ -105,7 +105,7 @@ class Connection(pymysql.connections.Connection):
     def __init__(
         self, endpoint: Endpoint, *, answer_timeout: float, labels: Mapping[str, str] = {}, **args: Any
     ) -> None:
-        self.mutex = threading.RLock()
+        self.mutex = Mutex()
         self.fault: str | None = None
         """Why nothing more can be sent."""
         self.in_statement = False
@@ -378,7 +378,7 @@ class Connection(pymysql.connections.Connection):
 
     def _disown(self) -> None:
         """In a forked child: let go of the session without a word to the server."""
-        self.mutex = threading.RLock()
+        self.mutex = Mutex()
         self.fault = "belongs to the parent process"
         if self._sock:
             # Closing PyMySQL's reader could wait for ever on a lock that another thread held at the fork.

@@ -7,7 +7,6 @@ locks all the same gets an error before it can commit the rest of its work.
 """
 
 import logging
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -18,6 +17,7 @@ import pymysql
 
 from airflow_provider_mysqllock._core.mysql.connection import Connection
 from airflow_provider_mysqllock._core.mysql.statements import Stake, commits_first, rolls_back, stake_of
+from airflow_provider_mysqllock._core.process.mutex import Mutex
 from airflow_provider_mysqllock.errors import LockError
 
 log = logging.getLogger(__name__)
@@ -37,7 +37,7 @@ class Transactions:
         self.conn = conn
         self.ensure_usable = ensure_usable
         self.on_stream = on_stream
-        self.mutex = threading.RLock()
+        self.mutex = Mutex()
         """Held for a whole hook method or ``transaction()``, so that threads do not commit each other's halves."""
         self.blocks: list[Handle] = []
         """The handles of the open ``transaction()`` blocks, outermost first."""

@@ -3,18 +3,17 @@
 import logging
 import os
 import sys
-import threading
 from functools import cache
 
 from airflow_provider_mysqllock._core.process import tags
 from airflow_provider_mysqllock._core.process.children import Children, check_platform
+from airflow_provider_mysqllock._core.process.mutex import Mutex
 from airflow_provider_mysqllock.errors import LockError
 
 log = logging.getLogger(__name__)
 
 _tagger = tags.Tagger()
-# A timeout that strikes just as a `with` begins leaves the mutex held, and the clean-up needs it too.
-_mutex = threading.RLock()
+_mutex = Mutex()
 _borrowed: dict[int, int] = {}
 """For each borrowed process, the tag of the first lock that it is older than."""
 _check_platform_once = cache(check_platform)
@@ -85,7 +84,7 @@ def _warn_untagged() -> None:
 
 def _reset_in_child() -> None:
     global _tagger, _mutex
-    _tagger, _mutex = tags.Tagger(), threading.RLock()
+    _tagger, _mutex = tags.Tagger(), Mutex()
 
 
 os.register_at_fork(after_in_child=_reset_in_child)

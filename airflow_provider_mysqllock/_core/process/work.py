@@ -11,6 +11,7 @@ from collections.abc import Callable
 
 from airflow_provider_mysqllock._core.process import children, greenlets, interrupts, tagging, threads
 from airflow_provider_mysqllock._core.process.children import Children
+from airflow_provider_mysqllock._core.process.mutex import Mutex
 from airflow_provider_mysqllock._core.process.sentinel import Sentinel
 from airflow_provider_mysqllock.errors import LockError
 
@@ -62,7 +63,7 @@ class Work:
         self._on_kill_thread: threading.Thread | None = None
         self._context = contextvars.copy_context()
         self._cancel_statement = cancel_statement
-        self._mutex = threading.RLock()  # Re-entrant, since the SIGTERM handler takes it.
+        self._mutex = Mutex()  # Re-entrant, since the SIGTERM handler takes it.
         self._sentinel: Sentinel | None = None
         self._tag = 0
         self._strays: threads.Strays | None = None
