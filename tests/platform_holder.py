@@ -21,7 +21,7 @@ from pathlib import Path
 import psutil
 from holders import Work
 
-from airflow_provider_mysqllock._core.process import tags
+from airflow_provider_mysqllock._core.process import children, tags
 from airflow_provider_mysqllock.errors import LockError
 from devstack import processes
 from devstack.wait import until
@@ -54,7 +54,7 @@ def gvisor():
 
 def no_pidfd():
     """A stand-in for Linux before 5.3."""
-    del os.pidfd_open
+    children._PIDFD_OPEN = 9999
 
 
 def not_linux():

@@ -13,6 +13,7 @@ from airflow_provider_mysqllock._core.process import tags
 _MOST_PIDS = 1 << 22
 _NEARBY_PIDS = 1 << 15
 _THIS_THREAD_ONLY = 0x20000000  # Linux's __WNOTHREAD.
+_PIDFD_OPEN = 434  # The number of Linux's system call.
 
 
 def _read(path: str) -> bytes:
@@ -33,8 +34,8 @@ def check_platform() -> None:
     if are_hidden():
         try:
             _is_live_process(os.getpid())
-        except AttributeError, OSError:
-            raise OSError("/proc is mounted with hidepid, and this Python or kernel has no pidfd_open") from None
+        except OSError:
+            raise OSError("/proc is mounted with hidepid, and this kernel refuses pidfd_open") from None
 
 
 def _find_hidden(tag: int, owner: int, *, everywhere: bool) -> set[int]:
@@ -56,7 +57,10 @@ def _find_hidden(tag: int, owner: int, *, everywhere: bool) -> set[int]:
 
 def _is_live_process(pid: int) -> bool:
     """False for a zombie. Raises ``OSError`` for the id of a thread."""
-    descriptor = os.pidfd_open(pid)
+    import ctypes  # The portable builds of Python, which uv installs, have no os.pidfd_open.
+
+    if (descriptor := ctypes.CDLL(None).syscall(_PIDFD_OPEN, pid, 0)) < 0:
+        raise OSError(f"pidfd_open failed for {pid}")
     try:
         poll = select.poll()
         poll.register(descriptor, select.POLLIN)
