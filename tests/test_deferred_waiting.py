@@ -113,6 +113,7 @@ def test_an_error_in_the_triggerer_fails_even_a_soft_fail_sensor(small, stock, l
     assert "failed in the triggerer" in run.log("wait")
 
 
+@pytest.mark.release
 def test_500_triggers_over_50_names_share_one_session_and_a_release_wakes_one(small, stock, lock_name):
     def count(condition):
         query = f"SELECT COUNT(*) FROM {small.database}.task_instance WHERE dag_id = 'deferred_crowd' AND {condition}"

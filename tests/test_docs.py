@@ -57,9 +57,9 @@ def test_the_recipes_unit_test_of_the_readmes_dag_passes_with_no_mysql(tmp_path)
 
 @pytest.mark.slow
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("pages", MANUALS.values(), ids=MANUALS)
-def test_every_task_of_a_manual_succeeds_with_nothing_but_what_it_says(pages, tmp_path):
-    dag_ids = []
+@pytest.mark.parametrize("manual", ["today", pytest.param("released", marks=pytest.mark.release)])
+def test_every_task_of_a_manual_succeeds_with_nothing_but_what_it_says(manual, tmp_path):
+    pages, dag_ids = MANUALS[manual], []
     for name, code in blocks(pages, "python").items():
         if found := re.search(DAG_ID, code):
             dag_ids.append(found[1] or found[2])

@@ -6,7 +6,7 @@ import pytest
 
 from devstack.runs import checked
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.release]
 
 DAG_IDS = ["calls_per_tenant", "order_reports", "reload_orders", "lock_per_customer", "wait_without_a_slot"]
 

@@ -80,6 +80,7 @@ def test_a_timeout_comes_through_and_leaves_nothing_behind(outcomes):
 
 
 @pytest.mark.slow
+@pytest.mark.release
 def test_a_loss_before_the_works_end_is_an_error_and_leaves_nothing_behind(outcomes, mysql):
     def kill(session):
         mysql.sql(f"KILL {session.main_id}")

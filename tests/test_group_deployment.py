@@ -1,6 +1,6 @@
 """Groups in a deployment with four slots and a cluster policy, which is upgraded from the released package.
 
-GROUP_RUNS=32 in the environment plays the crowds at full size, which takes much longer.
+`make test-release` plays the crowds at full size, with GROUP_RUNS=32 in the environment.
 """
 
 import itertools
@@ -126,6 +126,7 @@ def test_more_deferrable_runs_than_slots_end_with_a_name_each(stack, mysql):
     crowd(stack, mysql, "crowd_defers", RUNS)
 
 
+@pytest.mark.release
 def test_deferrable_outer_groups_whose_locks_come_free_together_leave_slots_for_their_inner_groups(stack, mysql):
     cases = [Case(stack, mysql) for _ in range(3)]
     with ExitStack() as holders:

@@ -719,7 +719,7 @@ def test_dag_test_runs_the_group_under_one_hold(stack, mysql):
 
 
 @pytest.mark.slow
-@pytest.mark.full_size
+@pytest.mark.release
 @pytest.mark.timeout(1800)
 def test_200_mapped_members_cost_the_api_server_no_more_than_two(stack, mysql):
     def holder_requests_per_second(width):

@@ -228,7 +228,7 @@ def _open_many_hooks(connection, name, count):
 
 
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("count", [30, pytest.param(1000, marks=[pytest.mark.slow, pytest.mark.full_size])])
+@pytest.mark.parametrize("count", [30, pytest.param(1000, marks=[pytest.mark.slow, pytest.mark.release])])
 def test_nothing_is_left_after_many_hooks(server, lock_name, tmp_path, count):
     connection = server.connection_json("nogrants")
     process = processes.start(_open_many_hooks, connection, lock_name, count, log=tmp_path / "log")

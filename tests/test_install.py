@@ -10,7 +10,7 @@ import pytest
 from devstack import ROOT
 from devstack.airflow import AirflowStack
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
+pytestmark = [pytest.mark.slow, pytest.mark.release, pytest.mark.timeout(600)]
 
 
 def uv(*args, cwd):

@@ -219,7 +219,7 @@ CASES = [
 
 
 @pytest.mark.parametrize(
-    "deferring", [False, pytest.param(True, marks=pytest.mark.full_size)], ids=["no triggerer", "deferring"]
+    "deferring", [False, pytest.param(True, marks=pytest.mark.release)], ids=["no triggerer", "deferring"]
 )
 def test_a_backfill_of_30_dates_on_four_slots_does_every_date_and_lets_other_dags_run(mysql, deferring):
     with airflow_with(mysql, 4, deferring=deferring) as stack, held(mysql, "catches_up") as catches_up:
