@@ -5,8 +5,10 @@ PYTHON ?= python$(PYTHON_VERSION)
 ARGS ?=
 # VENV=.venv-newest picks the newest release of every package, in place of the pinned ones.
 VENV := .venv
-# What also runs on the oldest supported Airflow, less the tests marked needs_airflow34.
-AIRFLOW32_TESTS ?= tests
+# What also runs on the oldest supported Airflow, less the tests marked needs_airflow34. These files test only the core.
+CORE_TESTS := busy_work faults_between_lines healthy_work interrupts line pools_and_threads process_death \
+	protections_removed serials_races session_loss silent_network
+AIRFLOW32_TESTS ?= tests $(CORE_TESTS:%=--ignore=tests/test_%.py)
 # Airflow 3.2 gets the libraries of its day: its API server does not start with the newest ones.
 AIRFLOW32_DATE := 2026-06-01
 # The tests mostly wait, so several run at a time. ARGS="-n 0" runs them one by one.

@@ -4,7 +4,7 @@ import secrets
 import subprocess
 from typing import Any
 
-import psycopg
+import sqlalchemy
 
 from devstack import HOST, servers
 from devstack.airflow import AirflowStack
@@ -15,8 +15,8 @@ class CeleryStack(AirflowStack):
     """Takes the arguments of `AirflowStack`, whose `server` then holds only locks."""
 
     def metadata(self, query: str) -> list[tuple[Any, ...]]:
-        with psycopg.connect(self._postgres_url) as connection:
-            return connection.execute(query).fetchall()
+        with sqlalchemy.create_engine(self._postgres_url, poolclass=sqlalchemy.NullPool).connect() as connection:
+            return list(map(tuple, connection.exec_driver_sql(query)))
 
     def _start_services(self) -> dict[str, Any]:
         fields = self._cleanup.enter_context(postgres())
