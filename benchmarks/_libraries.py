@@ -46,7 +46,7 @@ class Address:
 
     @property
     def driver_args(self) -> dict[str, Any]:
-        tls = {"ssl": {"ca": self.ca_file}} if self.ca_file else {}
+        tls = {"ssl": {"ca": self.ca_file}} if self.ca_file else {"ssl_disabled": True}
         return {"host": self.host, "port": self.port, "user": "app", "password": self.password, "database": "app"} | tls
 
     def hook(self) -> Any:

@@ -55,9 +55,9 @@ def count_waiters(server: servers.Server, name: str) -> int:
     """How many connections wait for a name, or in its line."""
     query = (
         "SELECT ID FROM information_schema.PROCESSLIST WHERE STATE IN ('User lock', 'User sleep')"
-        " AND (LOCATE(%s, INFO) OR LOCATE(%s, INFO))"
+        " AND (LOCATE(%s, INFO) OR LOCATE(%s, INFO) OR LOCATE(%s, INFO))"
     )
-    return len(server.sql(query, [name, parse_name(name).key]))
+    return len(server.sql(query, [name, name.encode().hex(), parse_name(name).key]))  # tooz sends it as bytes.
 
 
 def ms(seconds: float) -> str:

@@ -5,12 +5,15 @@ import random
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from multiprocessing.connection import Connection
 
 from airflow_provider_mysqllock._core.lock.claims import other_work_sql
+from airflow_provider_mysqllock._core.lock.line import places
 from airflow_provider_mysqllock._core.lock.names import parse_name
+from airflow_provider_mysqllock.hooks import internals
 from benchmarks._libraries import Address
 from benchmarks._measure import against, both_servers, medians, ms, print_table, scale
 from benchmarks._workers import Worker, worker
@@ -66,18 +69,20 @@ def against_the_release(server: Server) -> dict[tuple[str, tuple[str, int]], flo
         return medians(sides, ROUNDS)
 
 
-def look_at_seats(server: Server) -> float:
-    """What it adds to a bare statement that the server looks at every seat. No writer can do without that."""
+def looks(server: Server) -> tuple[float, float]:
+    """The server's look at every seat, less a round trip, and its look at the line, which only a waiter needs."""
 
-    def select(expression: str) -> float:
+    def repeat(ask: Callable[[], object]) -> float:
         began = time.perf_counter()
-        for _ in range(100):
-            cursor.execute(f"SELECT {expression} a")
-        return (time.perf_counter() - began) / 100
+        for _ in range(50):
+            ask()
+        return (time.perf_counter() - began) / 50
 
-    with server.connect(ssl_disabled=True) as connection, connection.cursor() as cursor:
-        look, bare = medians({sql: partial(select, sql) for sql in (other_work_sql(parse_name("a")), "1")}, 11).values()
-    return look - bare
+    with Address.of(server).hook() as hook:
+        conn, name = internals(hook).session().main, parse_name("a")
+        asks = (partial(conn.select, other_work_sql(name)), partial(conn.select, "1"), partial(places, conn, name))
+        seats, round_trip, line = medians({ask: partial(repeat, ask) for ask in asks}, 11).values()
+    return seats - round_trip, line
 
 
 def main() -> None:
@@ -86,9 +91,10 @@ def main() -> None:
         times = hand_offs(Address.of(server))
         ratio = times["seat"] / times["lock"]
         seats.append([label, *map(ms, times.values()), f"{ratio:.1f}x", against("at most 2x", ratio <= 2)])
-        cost, look = against_the_release(server), look_at_seats(server)
+        cost, (seat_look, line_look) = against_the_release(server), looks(server)
         for case in CASES:
             before, now = cost["0.1.0", case], cost["now", case]
+            look = seat_look + (line_look if case[1] else 0)
             costs.append([label, *case, ms(before), ms(now), f"{now / before:.2f}x", f"{1 + look / before:.2f}x"])
     print_table(
         f"Milliseconds from the end of a holder's work to the start of the waiter's, without TLS, median of {ROUNDS}.",
@@ -97,7 +103,7 @@ def main() -> None:
     )
     print_table(
         f"Milliseconds to take and release a free exclusive lock, median of {ROUNDS} rounds. The floor adds "
-        "to release 0.1.0 only the server's look at the seats.",
+        "to release 0.1.0 only the server's look at the seats and, with a timeout, at the line.",
         ["Server", "Hook", "Timeout", "Release 0.1.0", "Now", "Ratio", "Floor"],
         costs,
     )

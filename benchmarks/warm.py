@@ -12,10 +12,10 @@ SECONDS = 0.025
 TARGET = 4
 
 
-def measure(server: Server, tls: bool) -> dict[str, float]:
-    server.sql("SET GLOBAL require_secure_transport = %s", [int(tls)])  # So that none falls back to plain text.
+def measure(server: Server) -> dict[str, float]:
+    server.sql("SET GLOBAL require_secure_transport = 1")  # So that none falls back to plain text.
     with ExitStack() as stack:
-        locks = {label: stack.enter_context(use(Address.of(server, tls=tls))) for label, use in LIBRARIES.items()}
+        locks = {label: stack.enter_context(use(Address.of(server, tls=True))) for label, use in LIBRARIES.items()}
         sides = {label: partial(lock_and_release, lock, f"{PREFIX}warm", SECONDS) for label, lock in locks.items()}
         return medians(sides, ROUNDS)
 
@@ -23,14 +23,14 @@ def measure(server: Server, tls: bool) -> dict[str, float]:
 def main() -> None:
     rows = []
     for label, server in both_servers():
-        for tls in (False, True):
-            times = measure(server, tls)
-            ratio = times[OURS] / times[BARE]
-            verdict = against(f"at most {TARGET}x", ratio <= TARGET)
-            rows.append([label, "on" if tls else "off", *map(ms, times.values()), f"{ratio:.1f}x", verdict])
+        times = measure(server)
+        ratio = times[OURS] / times[BARE]
+        verdict = against(f"at most {TARGET}x", ratio <= TARGET)
+        rows.append([label, *map(ms, times.values()), f"{ratio:.1f}x", verdict])
     print_table(
-        f"Milliseconds to lock and release, median of {ROUNDS} rounds. tooz and PyMySQLLock connect for each lock.",
-        ["Server", "TLS", *LIBRARIES, "This package / bare", "Target"],
+        f"Milliseconds to lock and release, with TLS, median of {ROUNDS} rounds. "
+        "tooz and PyMySQLLock connect for each lock.",
+        ["Server", *LIBRARIES, "This package / bare", "Target"],
         rows,
     )
 

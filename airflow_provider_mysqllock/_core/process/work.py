@@ -137,6 +137,8 @@ class Work:
             first = self.error is None and not self._finishing
             self.error = self.error or error
             self._interrupt_is_coming |= first
+            if first and threading.current_thread() is not threading.main_thread():
+                interrupts.ask_for_the_gil()  # Or work that computes would keep it for 5 ms at each of our steps.
             self._start_grace(str(self.error), min(self._grace, grace))
             if first:
                 # Not threading.Thread, whose locks the interrupted code may hold.
