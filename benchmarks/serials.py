@@ -17,7 +17,7 @@ from contextlib import ExitStack, closing
 from datetime import date
 
 import pymysql
-from pymysql.constants import ER
+from pymysql.constants import CLIENT, ER
 
 from airflow_provider_mysqllock.hooks import MySqlLockHook
 from airflow_provider_mysqllock.serials import SerialNumbers
@@ -104,6 +104,25 @@ def django_sequences(server, port, table, index):
     return write
 
 
+def least_with_a_named_lock(server, port, table, index):
+    """A floor for the forms that take a named lock: one ready-made request, with none of their checks."""
+    connection = server.connect(user="app", port=port, autocommit=False, client_flag=CLIENT.MULTI_STATEMENTS)
+    cursor = connection.cursor()
+    request = (
+        f"DO GET_LOCK('{table}',60);SELECT COALESCE(MAX(no),'') INTO @last FROM {table};"
+        f"INSERT INTO {table} (no, customer) VALUES (CONCAT('{PREFIX}',LPAD(CONCAT(0,RIGHT(@last,8))+1,8,0)),'acme');"
+        f"COMMIT;DO RELEASE_LOCK('{table}')"
+    )
+
+    def write():
+        cursor.execute(request)
+        while cursor.nextset():
+            pass
+        return 1
+
+    return write
+
+
 def insert(counter_table, *, count=1, once_per=None):
     def recipe(server, port, table, index):
         hook, serials, steps = open_hook(server, port), serial_numbers(table, counter_table, 8), itertools.count()
@@ -130,6 +149,7 @@ PLAIN = "`FOR UPDATE` with retries"
 RECIPES = {
     PLAIN: for_update,
     "django-sequences": django_sequences,
+    "A bare request under a named lock": least_with_a_named_lock,
     "Default `insert`": insert(None),
     "Default `insert`, `once_per`": insert(None, once_per=["ref"]),
     "Default `assign`": assign(None),
