@@ -52,13 +52,18 @@ def hand_off_row(airflow: AirflowStack, queue: int, rounds: int) -> list[str]:
     return row(f"Idle between two runs, of {queue} that wait; against a one-slot pool", group, pool, 3)
 
 
-def run_row(airflow: AirflowStack) -> list[str]:
+def run_rows(airflow: AirflowStack) -> list[list[str]]:
     def length(dag_id: str) -> float:
         return seconds_of(airflow.trigger(dag_id))
 
     length("two_in_group")  # Warms the workers and the API server.
-    group, plain = medians({name: partial(length, name) for name in ("two_in_group", "two_plain")}, RUN_ROUNDS).values()
-    return row("A run of two empty tasks, with the lock free; against no group", group, plain, 1.5)
+    sides = {name: partial(length, name) for name in ("two_in_group", "two_plain", "three_locked")}
+    group, plain, floor = medians(sides, RUN_ROUNDS).values()
+    return [
+        row("A run of two empty tasks, with the lock free; against no group", group, plain, 1.5),
+        # The hold task must start before the members, and each of the three must connect and take a lock.
+        row("The same; against its floor, three locked tasks in a row", group, floor, 1.5),
+    ]
 
 
 def row(label: str, group: float, other: float, target: float) -> list[str]:
@@ -74,7 +79,7 @@ def main() -> None:
         with AirflowStack(server, [ROOT / "benchmarks" / "dags"], connections=connections, **options) as airflow:
             airflow.create_pool("one_slot", 1)
             airflow.load("grouped.py")
-            rows = [run_row(airflow), *(hand_off_row(airflow, *queue) for queue in QUEUES.items())]
+            rows = [*run_rows(airflow), *(hand_off_row(airflow, *queue) for queue in QUEUES.items())]
     print_table(
         f"Seconds, at the median, with {SLOTS} slots, no triggerer and a scheduler that sleeps {SLEEP} s when idle.",
         ["Case", "Group", "Other", "Ratio", "Target"],

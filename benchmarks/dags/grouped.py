@@ -41,3 +41,7 @@ with DAG("two_plain"):
 
 with DAG("two_in_group"), group():
     empty() >> empty()
+
+with DAG("three_locked", default_args={"mysql_conn_id": "bench"}):
+    step = task.mysql_lock(empty.function, lock_name="bench.steps")
+    step() >> step() >> step()
