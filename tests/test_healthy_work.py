@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import resource
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -16,6 +17,7 @@ import pytest
 from holders import Successor, owner
 from pymysql.cursors import SSCursor
 
+from airflow_provider_mysqllock._core.process import children, sentinel_main
 from airflow_provider_mysqllock.errors import LockError
 from airflow_provider_mysqllock.hooks import MySqlLockHook
 from devstack import processes
@@ -236,3 +238,37 @@ def test_nothing_is_left_after_many_hooks(server, lock_name, tmp_path, count):
 
     assert process.exitcode == 0, (tmp_path / "log").read_text()[-3000:]
     until(lambda: not server.sql("SELECT 1 FROM information_schema.PROCESSLIST WHERE USER = 'nogrants'"))
+
+
+@pytest.mark.parametrize("work_ends", [True, False])
+def test_a_slow_sentinel_spares_what_it_finds_after_the_work_has_ended(monkeypatch, work_ends):
+    """Both connections are cut. By the time that it has found a process, that may be a later lock's."""
+    (main, main_peer), (marker, marker_peer), (orders, holder) = (socket.socketpair() for _ in range(3))
+    graces = dict.fromkeys(("lease", "main_grace", "marker_grace", "unguarded_grace", "overdue", "probe_timeout"), 60)
+    sockets = {"orders": orders.fileno(), "main": main.fileno(), "marker": marker.detach()}
+    watch = sentinel_main.Watch(holder=0, heartbeat_thread=0, **sockets, **graces)
+    killed = []
+
+    def end_the_work():
+        holder.sendall(b"0 0 -1 0 \n")
+        holder.close()
+
+    def find(self):
+        if work_ends:
+            end_the_work()
+        return {"a process"}
+
+    def send(pids, signum):
+        killed.extend(pids)
+        if not work_ends:
+            end_the_work()
+
+    monkeypatch.setattr(children.Children, "find", find)
+    monkeypatch.setattr(children, "send", send)
+    with main, orders:
+        holder.sendall(b"%f 2 -1 0 reason\n" % (time.monotonic() + 60))
+        main_peer.close()
+        marker_peer.close()
+        watch.run()
+
+    assert killed == ([] if work_ends else ["a process"])

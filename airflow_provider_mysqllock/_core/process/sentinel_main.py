@@ -90,8 +90,10 @@ class Watch:
                 if self._orders in ready and not self._read_orders():
                     return b"" if self._deadline else None
             elif children_due:
-                children.send(self._children().find(), signal.SIGKILL)
-                self._children_killed = True
+                found = self._children().find()
+                if not self._wait(0):  # If the work has ended meanwhile, these may be a later lock's.
+                    children.send(found, signal.SIGKILL)
+                    self._children_killed = True
             elif time.monotonic() >= kill_at:
                 return reason
             else:
