@@ -2,6 +2,7 @@
 
 import multiprocessing
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -279,3 +280,41 @@ def test_a_waiting_thread_with_a_clean_up_keeps_the_lock(hold, server, lock_name
     holder.kill_session()
 
     assert holder.last_tick() < successor.started_at()
+
+
+def both_start_a_process_after_a_loss(pool_stays, work):
+    """A stray thread does so as part of the old work, and the main thread after it has left the block."""
+    left, children = threading.Event(), {}
+
+    def stray():
+        work.tick()
+        left.wait()
+        children["stray"] = subprocess.Popen(["sleep", "30"])
+
+    pool = ThreadPoolExecutor(1)
+    with suppress(LockLostError), another_hook(work) as hook, hook.lock(f"{work.name}.first"):
+        pool.submit(stray)
+        work.say("first", hook._session().main_id)
+        time.sleep(30)
+    children["main"] = subprocess.Popen(["sleep", "30"])
+    if not pool_stays:
+        pool.shutdown(wait=False)
+    left.set()
+    until((work.folder / "finish").exists)
+    work.say("children", [children[who].poll() for who in ("stray", "main")])
+    children["main"].kill()
+
+
+@pytest.mark.parametrize("pool_stays", [True, False])
+def test_a_process_that_a_stray_starts_is_killed_and_one_from_after_the_block_is_spared(
+    hold, server, lock_name, pool_stays
+):
+    holder = hold(partial(both_start_a_process_after_a_loss, pool_stays))
+    first = holder.heard("first")
+    successor = Successor(server, f"{lock_name}.first")
+    server.sql(f"KILL {first}")
+    successor.started_at()
+    (holder.folder / "finish").touch()
+
+    # The children of a thread that has ended pass to the main thread, so then neither can be spared.
+    assert holder.heard("children") == str([-signal.SIGKILL, None if pool_stays else -signal.SIGKILL])

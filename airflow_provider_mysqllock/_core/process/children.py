@@ -10,6 +10,10 @@ import time
 
 from airflow_provider_mysqllock._core.process import tags
 
+TYPE_CHECKING = False  # Importing it from typing would slow the sentinel's start.
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
 _MOST_PIDS = 1 << 22
 _NEARBY_PIDS = 1 << 15
 _THIS_THREAD_ONLY = 0x20000000  # Linux's __WNOTHREAD.
@@ -82,6 +86,14 @@ def _is_another_threads_child(pid: int) -> bool:
     return False
 
 
+def started_by(thread_id: int | None) -> set[int]:
+    """The children of one of this process's threads, if the kernel tells."""
+    try:
+        return set(map(int, _read(f"self/task/{thread_id}/children").split()))
+    except OSError:
+        return set()
+
+
 def _with_descendants(pids: set[int], children: dict[int, list[int]]) -> set[int]:
     found, queue = set(pids), list(pids)
     while queue:
@@ -96,10 +108,20 @@ class Children:
 
     :param spared: processes to leave out, although they carry the tag.
     :param this_thread: leave out those that other threads of the owner have started. Only the owner can tell.
+    :param not_work: gives children of the owner to leave out, with their descendants.
     """
 
-    def __init__(self, tag: int, owner: int, *, spared: tuple[int, ...] = (), this_thread: bool = False) -> None:
+    def __init__(
+        self,
+        tag: int,
+        owner: int,
+        *,
+        spared: tuple[int, ...] = (),
+        this_thread: bool = False,
+        not_work: Callable[[], set[int]] = set,
+    ) -> None:
         self._tag, self._owner, self._spared, self._this_thread = tag, owner, spared, this_thread
+        self._not_work = not_work
 
     def find(self, *, everywhere: bool = False) -> set[int]:
         if not self._tag:
@@ -122,8 +144,9 @@ class Children:
                 continue
         if are_hidden():
             tagged |= _find_hidden(self._tag, self._owner, everywhere=everywhere) - listed
-        others = filter(_is_another_threads_child, children.get(self._owner, ()) if self._this_thread else ())
-        return _with_descendants(tagged, children) - _with_descendants(set(others), children)
+        direct = set(children.get(self._owner, ()))
+        others = set(filter(_is_another_threads_child, direct)) if self._this_thread else direct & self._not_work()
+        return _with_descendants(tagged, children) - _with_descendants(others, children)
 
     def wait(self, until: float, *, kill: bool = False) -> bool:
         """Wait until they are gone, killing them if asked. False if time ran out."""

@@ -3,6 +3,7 @@
 import logging
 import os
 import sys
+from collections.abc import Callable
 from functools import cache
 
 from airflow_provider_mysqllock._core.process import tags
@@ -45,13 +46,15 @@ def begin(user: object) -> int:
         return tag
 
 
-def children(tag: int, *, borrowed: bool, this_thread: bool = False) -> Children:
+def children(
+    tag: int, *, borrowed: bool, this_thread: bool = False, not_work: Callable[[], set[int]] = set
+) -> Children:
     """The processes that this one has started since it got the tag, and if asked, those that it borrowed."""
     spared = [] if borrowed else [pid for pid, first_lock in _borrowed.items() if first_lock <= tag]
     if pid := _forkserver():  # It does no work itself.
         spared.append(pid)
     tag = tags.with_borrowed(tag) if borrowed else tag
-    return Children(tag, os.getpid(), spared=tuple(spared), this_thread=this_thread)
+    return Children(tag, os.getpid(), spared=tuple(spared), this_thread=this_thread, not_work=not_work)
 
 
 def _forkserver() -> int | None:

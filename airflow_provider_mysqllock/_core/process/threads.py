@@ -64,6 +64,7 @@ class Strays:
         self._before = threading.enumerate()
         self._threads: list[threading.Thread] = []
         self._greenlets: set[Any] = set()
+        self._collected: list[Any] = []
         self.stop_counting = greenlets.on_spawn(self._count_greenlet)
 
     def _count_greenlet(self, greenlet: Any) -> None:
@@ -89,6 +90,17 @@ class Strays:
                 belongs = is_new or older_pools
             if belongs:
                 self._threads.append(thread)
+        self._collected = [*self._threads, *self._greenlets]
+
+    def have_own_children(self, thread_id: int | None) -> bool:
+        """Whether none of the processes that they have started can count as this thread's.
+
+        The children of a thread that ends pass to another, and a greenlet has no thread of its own.
+        """
+        return all(
+            isinstance(stray, threading.Thread) and stray.is_alive() and stray.native_id != thread_id
+            for stray in self._collected
+        )
 
     def working(self, *, dismiss: bool) -> list[str]:
         """The names of those that still work. One that has been seen to rest is not looked at again.

@@ -216,7 +216,14 @@ class Work:
         )
 
     def _all_children(self) -> Children:
-        return tagging.children(self._tag, borrowed=True)
+        return tagging.children(self._tag, borrowed=True, not_work=self._started_after_the_block)
+
+    def _started_after_the_block(self) -> set[int]:
+        """While strays keep the lock, the work's own thread has gone on. Its earlier children have been stopped."""
+        if not (self.has_strays and self._strays):
+            return set()
+        found = children.started_by(self.thread.native_id)
+        return found if self._strays.have_own_children(self.thread.native_id) else set()
 
     def _stop_children(self, group: Children, *, on_kill: bool) -> None:
         until = self._kill_at if self._stopping else time.monotonic() + self._grace
