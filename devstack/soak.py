@@ -180,7 +180,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--faults", type=int, default=500)
     parser.add_argument("--seed", type=int, default=1)
-    parser.add_argument("--lease", type=int, default=2)
+    parser.add_argument("--lease", type=int, default=3)
     parser.add_argument("--server", choices=["mysql", "mariadb"], default="mysql")
     args = parser.parse_args()
     with Cluster(args.server) as cluster:
