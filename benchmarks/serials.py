@@ -9,16 +9,20 @@ import logging
 import multiprocessing
 import os
 import random
+import re
 import statistics
 import time
 import uuid
 from collections import defaultdict
 from contextlib import ExitStack, closing
 from datetime import date
+from functools import partial
+from unittest import mock
 
 import pymysql
 from pymysql.constants import CLIENT, ER
 
+from airflow_provider_mysqllock._core.mysql.transactions import Handle
 from airflow_provider_mysqllock.hooks import MySqlLockHook
 from airflow_provider_mysqllock.serials import SerialNumbers
 from benchmarks._libraries import set_up_django
@@ -104,23 +108,42 @@ def django_sequences(server, port, table, index):
     return write
 
 
-def least_with_a_named_lock(server, port, table, index):
-    """A floor for the forms that take a named lock: one ready-made request, with none of their checks."""
-    connection = server.connect(user="app", port=port, autocommit=False, client_flag=CLIENT.MULTI_STATEMENTS)
-    cursor = connection.cursor()
-    request = (
-        f"DO GET_LOCK('{table}',60);SELECT COALESCE(MAX(no),'') INTO @last FROM {table};"
-        f"INSERT INTO {table} (no, customer) VALUES (CONCAT('{PREFIX}',LPAD(CONCAT(0,RIGHT(@last,8))+1,8,0)),'acme');"
-        f"COMMIT;DO RELEASE_LOCK('{table}')"
-    )
+def sender(server, port):
+    """A function that sends several statements through bare PyMySQL, and counts that as one row."""
+    cursor = server.connect(user="app", port=port, autocommit=False, client_flag=CLIENT.MULTI_STATEMENTS).cursor()
 
-    def write():
+    def send(request):
         cursor.execute(request)
         while cursor.nextset():
             pass
         return 1
 
-    return write
+    return send
+
+
+def least_with_a_named_lock(server, port, table, index):
+    """One request under a named lock, with none of this package's checks."""
+    request = (
+        f"DO GET_LOCK('{table}',60);SELECT COALESCE(MAX(no),'') INTO @last FROM {table};"
+        f"INSERT INTO {table} (no, customer) VALUES (CONCAT('{PREFIX}',LPAD(CONCAT(0,RIGHT(@last,8))+1,8,0)),'acme');"
+        f"COMMIT;DO RELEASE_LOCK('{table}')"
+    )
+    return partial(sender(server, port), request)
+
+
+def ready_made(counter_table):
+    """The floor of `once_per`: this package's own request, recorded once, and then sent with none of its Python."""
+
+    def recipe(server, port, table, index):
+        ours, requests = insert(counter_table, once_per=["ref"])(server, port, table, index), []
+        while len(requests) != 1:  # A session's first number takes several.
+            with mock.patch.object(Handle, "query", autospec=True, side_effect=Handle.query) as query:
+                ours()
+            requests = [call.args[1] for call in query.call_args_list]
+        parts, send, steps = re.split(rf"'{index}\.\d+'", requests[0]), sender(server, port), itertools.count()
+        return lambda: send(f"'again.{index}.{next(steps)}'".join(parts))
+
+    return recipe
 
 
 def insert(counter_table, *, count=1, once_per=None):
@@ -152,10 +175,12 @@ RECIPES = {
     "A bare request under a named lock": least_with_a_named_lock,
     "Default `insert`": insert(None),
     "Default `insert`, `once_per`": insert(None, once_per=["ref"]),
+    "Default `once_per`, ready-made": ready_made(None),
     "Default `assign`": assign(None),
     "Default `assign`, a column in the pattern": assign(None, "{customer}"),
     "Counter `insert`": insert("counters"),
     "Counter `insert`, `once_per`": insert("counters", once_per=["ref"]),
+    "Counter `once_per`, ready-made": ready_made("counters"),
     "Counter `assign`": assign("counters"),
     "Counter `insert_many` of 100": insert("counters", count=100),
 }

@@ -253,6 +253,15 @@ def test_a_session_sees_numbers_that_are_issued_with_another_padding(ledger, hoo
     assert [int(number[2:].removesuffix(suffix)) for number in ledger.column()] == list(range(1, 1074))
 
 
+@pytest.mark.parametrize("charset", ["latin1", "utf8mb3", "utf16"])
+def test_another_padding_is_seen_in_a_column_of_any_charset(server, hook, conn_id, charset):
+    ledger = Ledger(server, "default", f"no VARCHAR(40) CHARACTER SET {charset} UNIQUE")
+    serials, changed = (ledger.serials(f"Zü-{{n:0{padding}d}}-é") for padding in (2, 4))
+    with MySqlLockHook(conn_id) as other:
+        issued = [one.insert(by, {}) for one, by in [(serials, hook)] * 2 + [(changed, other), (serials, hook)]]
+    assert issued == ["Zü-01-é", "Zü-02-é", "Zü-0003-é", "Zü-04-é"]
+
+
 @pytest.mark.parametrize(
     ("extra", "setting"),
     [

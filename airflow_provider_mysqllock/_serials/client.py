@@ -53,14 +53,14 @@ class Client:
         """Send statements in one round trip. Returns the last one's rows, as tuples. An error stops the rest."""
         return list(self.results(*statements)[-1].rows or ())
 
-    def results(self, *statements: str, first: str = "", last: str = "") -> list[Any]:
+    def results(self, *statements: str, variables: Mapping[str, str] = {}, last: str = "") -> list[Any]:
         """Like :meth:`run`, but gives the result of each statement.
 
-        :param first: an expression to evaluate before the statements. They find its value in ``@mysqllock_first``.
+        :param variables: expressions to evaluate before the statements, in this order, by the user variable for each.
         :param last: an expression to evaluate after the commit, or after an error.
         """
         conn = self.session.main
-        begin = self._limit_waits() + (first and f",@mysqllock_first={first}")
+        begin = self._limit_waits() + "".join(f",{name}={value}" for name, value in variables.items())
         end = "SET " + (last and f"@mysqllock_last={last},") + _RESTORE_WAITS
         results: list[Any] = []
         with conn.mutex:

@@ -102,17 +102,22 @@ class Search:
         )
         return f"SELECT LAST_INSERT_ID(IF({condition},IFNULL(({largest}),0),0)) n LIMIT 1"
 
-    def is_free_sql(self, n_sql: str, least: int, width: int) -> str:
+    def is_free_sql(self, n_sql: str, least: int, width: int) -> tuple[str, dict[str, str]]:
         """A condition: no row has this number with other than ``width`` digits, which the UNIQUE key would allow.
+
+        It comes with the user variables that it reads. They keep it short, since the server parses it while other
+        writers wait.
 
         :param least: the number is at least this.
         """
-        texts = [
-            self._table.number.collated_sql(n_sql.join(around_sql(self._client, self._series, other)))
-            for other in self._widths(least)
-            if other != width
-        ]
-        return f"NOT EXISTS(SELECT 1 FROM {self._rows}{self._column} IN ({','.join(texts)}))" if texts else "TRUE"
+        before, after = "@mysqllock_prefix", "@mysqllock_suffix"
+        affixes = {before: self._series.prefix, after: self._series.suffix}
+        variables = {name: self._table.number.collated_sql(self._client.text(text)) for name, text in affixes.items()}
+        end = f",{after})" if self._series.suffix else ")"
+        texts = ",".join(
+            f"CONCAT({before},LPAD({n_sql},{other},0){end}" for other in self._widths(least) if other != width
+        )
+        return f"NOT EXISTS(SELECT 1 FROM {self._rows}{self._column} IN ({texts}))" if texts else "TRUE", variables
 
     def _widths(self, n: int) -> range:
         """How many digits this number can have in the column, under any padding."""

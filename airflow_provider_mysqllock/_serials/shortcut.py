@@ -30,6 +30,11 @@ def _check(condition: str) -> str:
     return f"SELECT {_require(condition)} INTO @mysqllock_checked FROM DUAL LIMIT 1"
 
 
+def _back(steps: int) -> str:
+    """An expression for the new number that comes this many before the last."""
+    return f"LAST_INSERT_ID()-{steps}" if steps else "LAST_INSERT_ID()"
+
+
 def issue(client: Client, numbering: Numbering, plan: Callable[[], Write]) -> list[str] | None:
     """The rows' numbers, or ``None`` if this is not the usual case."""
     try:
@@ -57,7 +62,7 @@ def _issue(client: Client, numbering: Numbering, write: Write) -> list[str] | No
     width = max(series.padding, len(str(known.last)))
     usual = range(known.last, min(10**width - 1, table.capacity(series)) - count + 1)
     # An earlier statement leaves the last of the new numbers in LAST_INSERT_ID(), or 0 if anything is unusual.
-    numbers = [f"LAST_INSERT_ID()-{back}" for back in reversed(range(count))]
+    numbers = [_back(steps) for steps in reversed(range(count))]
     numbers[0] = f"{_require('LAST_INSERT_ID()')}+{numbers[0]}"
     around = around_sql(client, series, width)
     writes = write.statements({place: n.join(around) for place, n in enumerate(numbers)})
@@ -67,6 +72,7 @@ def _issue(client: Client, numbering: Numbering, write: Write) -> list[str] | No
     locks = _locks(client, numbering, known, write)
     first = f"DATABASE()<=>{client.literal(numbering.database)} AND {client.isolation_sql}<>'READ-UNCOMMITTED'"
     ready = "@mysqllock_first" + (f" AND NOT EXISTS(SELECT 1 {once.rows_sql[0]})" if once else "")
+    variables: dict[str, str] = {}
     if counters:
         # As part of the counter's update, the look-up for once_per would lock what it reads.
         counting = [_check(ready)] if once else []
@@ -74,13 +80,15 @@ def _issue(client: Client, numbering: Numbering, write: Write) -> list[str] | No
     else:
         search = Search(client, table, series)
         counting = [search.add_sql(usual, count, ready)]
-        writes.insert(0, _check(search.is_free_sql(f"LAST_INSERT_ID()-{count - 1}", known.last + 1, width)))
+        is_free, variables = search.is_free_sql(_back(count - 1), known.last + 1, width)
+        writes.insert(0, _check(is_free))
     if once:
         writes.append(_check(f"{once.stored_sql(0)} AND {locks.still_held}"))
     if write.may_miss:
         writes.append(_check("ROW_COUNT()=1"))
 
-    results = client.results(*counting, *writes, first=f"{first} AND {locks.take}", last=locks.release)
+    variables["@mysqllock_first"] = f"{first} AND {locks.take}"
+    results = client.results(*counting, *writes, variables=variables, last=locks.release)
     counted = results[len(counting) - 1]
     known.last = counted.insert_id if counters else counted.rows[0][0]
     return [series.number(n) for n in range(known.last - count + 1, known.last + 1)]
