@@ -12,6 +12,7 @@ from types import SimpleNamespace
 
 import pytest
 import records
+import rivals
 import sqlalchemy as sa
 from airflow.listeners import hookimpl
 from airflow.listeners.listener import get_listener_manager
@@ -24,6 +25,7 @@ from airflow_provider_mysqllock._airflow import metadata, teams
 from airflow_provider_mysqllock._core.lock.names import parse_name
 from airflow_provider_mysqllock._monitor.notes import note_skips
 from airflow_provider_mysqllock._monitor.overview import connections, gather, history
+from airflow_provider_mysqllock._monitor.web.access import Access
 from airflow_provider_mysqllock.groups import MySqlLockTaskGroup
 from devstack.wait import until
 
@@ -254,6 +256,24 @@ def test_teams_connections_outside_the_database_are_read_each_for_its_own_tasks(
         ("theirs", "sales"): ["sales_dag"],
         ("common", None): ["billing_dag", "sales_dag"],
     }
+
+
+@pytest.mark.parametrize("focus", [None, {"dag_id": "billing_dag"}])
+def test_a_teams_skip_does_not_show_that_name_on_another_teams_server(db, mysql, mariadb, monkeypatch, focus):
+    monkeypatch.setenv("AIRFLOW__CORE__MULTI_TEAM", "True")
+    for team, server in {"billing": mysql, "sales": mariadb}.items():
+        monkeypatch.setenv(f"AIRFLOW_CONN__{team.upper()}___THEIRS", server.connection_json())
+        db.add("team", name=team)
+        db.add("dag_bundle", name=team)
+        db.add("dag_bundle_team", dag_bundle_name=team, team_name=team)
+        db.dag(f"{team}_dag", bundle=team)
+    db.task("skipped", "skipped", dag_id="billing_dag", conn_id="theirs", names=["ledger"])
+    db.task("deferred", "deferred", dag_id="sales_dag", conn_id="theirs", names=["ledger"])
+    access = Access(None)
+    access.may_read_dag, access.may_read_connection = "billing_dag".__eq__, lambda conn_id, team: team == "billing"
+
+    with rivals.held(mysql, "ledger"), rivals.held(mariadb, "ledger"):
+        assert [lock.team for lock in access.restrict(gather(["theirs"], task=focus)).locks] == ["billing"]
 
 
 def lanes(*args, may_read_dag=lambda dag_id: True, **kwargs):

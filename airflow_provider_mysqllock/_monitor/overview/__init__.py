@@ -32,11 +32,10 @@ def gather(
         own = [row for row in focused if row.record and row.record.state == "skipped" and row not in skipped]
         skipped = [row for row in [*skipped, *own[: skips.LIMIT]] if focus.keys([row]) & keys]
     # The names of the latest skips are asked about too, or a lock that another program sits on would not show.
-    answers = _ask_all(conn_ids, running, [*focused, *skipped], name)
+    answers = _ask_all(conn_ids, running, [*focused, *skipped], name, focused if task else None)
     locks = [lock for _, found in answers for lock in found]
-    if name or task:
-        # The same name on another connection is another lock, which the task's readers may have no right to see.
-        locks = [lock for lock in locks if (lock.conn_id, lock.key) in keys]
+    if name:
+        locks = [lock for lock in locks if lock.key == name.key]
     unlisted = {(row.record.conn_id, row.task.dag_id) for row in [*running, *skipped, *focused] if row.record}
     return Overview(
         now=time.time(),
@@ -49,9 +48,17 @@ def gather(
 
 
 def _ask_all(
-    conn_ids: Sequence[str], running: Sequence[TaskRow], earlier: Sequence[TaskRow], name: LockName | None
+    conn_ids: Sequence[str],
+    running: Sequence[TaskRow],
+    earlier: Sequence[TaskRow],
+    name: LockName | None,
+    only_of: Sequence[TaskRow] | None = None,
 ) -> list[_Answer]:
-    """Ask the servers side by side and under one deadline, so that a dead one costs only its own locks."""
+    """Ask the servers side by side and under one deadline, so that a dead one costs only its own locks.
+
+    :param only_of: keep only these tasks' locks. The same name on another connection or on another team's server is
+        another lock, which their readers may have no right to see.
+    """
     silent = f"Its server, or the secrets backend, did not answer within {_DEADLINE} s."
     answers: dict[str, list[_Answer]] = {conn_id: [(Server(conn_id, error=silent), [])] for conn_id in conn_ids}
 
@@ -59,9 +66,13 @@ def _ask_all(
         also = [*filter(None, [name]), *(one for row in earlier if source.serves(row) for one in row.names)]
         try:
             with source.connect() as conn:
-                return live.read(conn, source, running, also)
+                server, locks = live.read(conn, source, running, also)
         except Exception as error:
             return Server(source.conn_id, source.team, connections.explain(error)), []
+        if only_of is None:
+            return server, locks
+        keys = focus.keys(filter(source.serves, only_of))
+        return server, [lock for lock in locks if (lock.conn_id, lock.key) in keys]
 
     def ask(conn_id: str) -> None:
         if not (slots := _slots[conn_id]).acquire(blocking=False):

@@ -36,11 +36,18 @@ class Access:
             for skip in overview.skips
             if not self._party(skip.skipped).hidden
         ]
-        known = {(skip.conn_id, skip.key) for skip in skips}
+        # A skip shows its lock, but not a lock of that name on another team's server.
+        team_of = cache(teams.of_dag)
+        known = {
+            (skip.conn_id, skip.key, team)
+            for skip in skips
+            if skip.skipped.task
+            for team in (None, team_of(skip.skipped.task.dag_id))
+        }
         locks = [
             lock
             for lock in map(self._lock, overview.locks)
-            if (lock.conn_id, lock.key) in known or self._may_know_of(lock) or overview.focus
+            if (lock.conn_id, lock.key, lock.team) in known or self._may_know_of(lock) or overview.focus
         ]
         return replace(
             overview,
