@@ -1,12 +1,16 @@
 """The holder's session is killed, or the lock goes some other way, while the work runs."""
 
+import _thread
 import asyncio
 import ctypes
+import operator
 import os
 import signal
+import socket
 import threading
 import time
 from contextlib import ExitStack, suppress
+from functools import partial
 
 import pytest
 from airflow.sdk.exceptions import AirflowSkipException
@@ -348,3 +352,25 @@ def test_losing_two_hooks_at_once_does_not_cut_the_clean_up_short(hook, conn_id,
     with pytest.raises(LockLostError):
         work()
     assert cleaned
+
+
+def test_an_interrupt_that_meets_the_end_of_a_tls_connection_harms_no_other(conn_id):
+    """A killed session brings both at once. The chained calls below let no signal handler run between the two."""
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    def read_as_the_interrupt_comes():
+        conn.socket.shutdown(socket.SHUT_RD)
+        list(map(operator.call, [partial(_thread.interrupt_main, signal.SIGUSR1), partial(conn._sock._sslobj.read, 4)]))
+
+    before = signal.signal(signal.SIGUSR1, interrupt)
+    try:
+        with MySqlLockHook(conn_id) as healthy, MySqlLockHook(conn_id) as killed:
+            other, conn = healthy._session().main, killed._session().main
+            with pytest.raises(KeyboardInterrupt):
+                conn.call(read_as_the_interrupt_comes)
+
+            assert other.select("SLEEP(0.05)") == (0,)
+    finally:
+        signal.signal(signal.SIGUSR1, before)

@@ -6,6 +6,7 @@ This is the only module that reaches into PyMySQL's private parts.
 import os
 import re
 import socket
+import ssl
 import struct
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
@@ -78,6 +79,16 @@ def _stream_was_cut() -> None:
         "This streaming cursor's rows were dropped, because its session was used for something else or closed. "
         "Read them all first, or use a buffered cursor."
     )
+
+
+def _forget_tls_errors() -> None:
+    """Empty this thread's queue of OpenSSL errors.
+
+    If a signal handler raises just as a read meets the end of a connection, Python leaves that error in the queue. The
+    thread's next read on any TLS connection then takes it for its own. A cipher list that is refused empties the queue.
+    """
+    with suppress(ssl.SSLError):
+        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).set_ciphers("none")
 
 
 class Connection(pymysql.connections.Connection):
@@ -187,6 +198,9 @@ class Connection(pymysql.connections.Connection):
             except pymysql.Error as error:
                 self.last_error = str(error.args[-1])
                 raise
+            except BaseException:
+                _forget_tls_errors()
+                raise
 
     def _read_ok_packet(self) -> Any:
         answer = super()._read_ok_packet()  # type: ignore[misc]
@@ -275,6 +289,7 @@ class Connection(pymysql.connections.Connection):
                 raise
             except BaseException:
                 self.fault = self.fault or "was interrupted in the middle of a statement"
+                _forget_tls_errors()
                 raise
             self.in_statement = False
             return answer
