@@ -21,7 +21,9 @@ def order_batches():
     @task(retries=2)
     def open_batch(params, dag_run):
         with MySqlLockHook("mysql_default") as hook:
-            hook.run(TABLE)
+            # On MySQL, sessions that create one table at the same time can deadlock.
+            with hook.lock("order_batches.create", timeout=60):
+                hook.run(TABLE)
             row = {"customer": params["customer"], "ref": dag_run.run_id}
             return batches.insert(hook, row, date=dag_run.logical_date or dag_run.run_after, once_per=["ref"])
 
