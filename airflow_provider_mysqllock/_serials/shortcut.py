@@ -30,11 +30,6 @@ def _check(condition: str) -> str:
     return f"SELECT {_require(condition)} INTO @mysqllock_checked FROM DUAL LIMIT 1"
 
 
-def _back(steps: int) -> str:
-    """An expression for the new number that comes this many before the last."""
-    return f"LAST_INSERT_ID()-{steps}" if steps else "LAST_INSERT_ID()"
-
-
 def issue(client: Client, numbering: Numbering, plan: Callable[[], Write]) -> list[str] | None:
     """The rows' numbers, or ``None`` if this is not the usual case."""
     try:
@@ -62,7 +57,7 @@ def _issue(client: Client, numbering: Numbering, write: Write) -> list[str] | No
     width = max(series.padding, len(str(known.last)))
     usual = range(known.last, min(10**width - 1, table.capacity(series)) - count + 1)
     # An earlier statement leaves the last of the new numbers in LAST_INSERT_ID(), or 0 if anything is unusual.
-    numbers = [_back(steps) for steps in reversed(range(count))]
+    numbers = [f"LAST_INSERT_ID()-{back}" for back in reversed(range(count))]
     numbers[0] = f"{_require('LAST_INSERT_ID()')}+{numbers[0]}"
     around = around_sql(client, series, width)
     writes = write.statements({place: n.join(around) for place, n in enumerate(numbers)})
@@ -80,7 +75,7 @@ def _issue(client: Client, numbering: Numbering, write: Write) -> list[str] | No
     else:
         search = Search(client, table, series)
         counting = [search.add_sql(usual, count, ready)]
-        is_free, variables = search.is_free_sql(_back(count - 1), known.last + 1, width)
+        is_free, variables = search.is_free_sql(f"LAST_INSERT_ID()-{count - 1}", known.last + 1, width)
         writes.insert(0, _check(is_free))
     if once:
         writes.append(_check(f"{once.stored_sql(0)} AND {locks.still_held}"))

@@ -16,12 +16,13 @@ class Access:
 
     def __init__(self, user: Any) -> None:
         self._user = user
+        self._team_of = cache(teams.of_dag)
         self.may_read_dag = cache(self._may_read_dag)
         self.may_read_connection = cache(self._may_read_connection)
 
     def _may_read_dag(self, dag_id: str) -> bool:
         """As Airflow decides for the DAG's task instances."""
-        details = DagDetails(id=dag_id, team_name=teams.of_dag(dag_id))
+        details = DagDetails(id=dag_id, team_name=self._team_of(dag_id))
         return get_auth_manager().is_authorized_dag(
             method="GET", access_entity=DagAccessEntity.TASK_INSTANCE, details=details, user=self._user
         )
@@ -37,12 +38,11 @@ class Access:
             if not self._party(skip.skipped).hidden
         ]
         # A skip shows its lock, but not a lock of that name on another team's server.
-        team_of = cache(teams.of_dag)
         known = {
             (skip.conn_id, skip.key, team)
             for skip in skips
             if skip.skipped.task
-            for team in (None, team_of(skip.skipped.task.dag_id))
+            for team in (None, self._team_of(skip.skipped.task.dag_id))
         }
         locks = [
             lock
