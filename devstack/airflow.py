@@ -30,6 +30,7 @@ _CONFIG = {
     "workers.execution_api_timeout": 30,
     "mysqllock.failover_delay": 0,  # The servers have only just started.
     "api.host": HOST,
+    "api.expose_stacktrace": True,  # Otherwise an answer does not say which database error it was.
     "logging.colored_console_log": False,
 }
 
@@ -53,6 +54,21 @@ if version("apache-airflow").startswith("3.2."):
 
     MySQLdb.converters.DateTime2literal = pymysql.converters.escape_datetime
 """
+
+
+class _RepeatAfterDeadlock(httpx.HTTPTransport):
+    """Send a request again if MySQL rolled it back to end a deadlock, as a user would click again.
+
+    To mark or clear, Airflow's API locks task instances and then their run. Its scheduler locks them the other way
+    round, in any DAG. The scheduler repeats its own transaction when it loses, but the API answers with a 500.
+    """
+
+    def handle_request(self, request: httpx.Request) -> httpx.Response:
+        for _ in range(5):
+            response = super().handle_request(request)
+            if not (response.is_server_error and b"(1213, 'Deadlock found" in response.read()):
+                break
+        return response
 
 
 class AirflowStack:
@@ -187,7 +203,8 @@ class AirflowStack:
 
     def login(self, user: str) -> httpx.Client:
         """A client for the API server, logged in as `user`."""
-        client = self._cleanup.enter_context(httpx.Client(base_url=self.url, timeout=60, trust_env=False))
+        client = httpx.Client(base_url=self.url, timeout=60, trust_env=False, transport=_RepeatAfterDeadlock())
+        self._cleanup.enter_context(client)
         answer = client.post("/auth/token", json={"username": user, "password": self.passwords[user]})
         client.headers["Authorization"] = f"Bearer {checked(answer)['access_token']}"
         return client

@@ -30,7 +30,7 @@ def checked(response: httpx.Response) -> Any:
     """Return the JSON of a successful response, or raise with Airflow's explanation."""
     if not response.is_success:
         request = response.request
-        raise RuntimeError(f"{request.method} {request.url.path}: {response.status_code} {response.text}")
+        raise RuntimeError(f"{request.method} {request.url.path}: {response.status_code} {response.text[:3000]}")
     return response.json()
 
 

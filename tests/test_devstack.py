@@ -1,6 +1,8 @@
-"""The faults that other tests rely on really happen."""
+"""The faults that other tests rely on really happen, and one that they do not ask for does not fail them."""
 
 import socket
+from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime, timedelta
 
 import pymysql
 import pytest
@@ -60,3 +62,22 @@ def test_an_idle_connection_is_dropped(server):
 def test_a_large_result_crosses_a_slow_network_intact(server):
     with FaultyNetwork(server, delay=0.002) as network, server.connect(port=network.port) as session:
         assert ask(session, "SELECT REPEAT('abc', 3000000)") == ("abc" * 3000000,)
+
+
+@pytest.mark.slow
+def test_a_mark_that_loses_a_deadlock_still_takes_effect(airflow, mysql):
+    airflow.load("group_cases.py")
+    tomorrow = datetime.now(UTC) + timedelta(days=1)  # The real schedulers leave such a run alone.
+    run = airflow.trigger("group_single", run_after=tomorrow.isoformat())
+    ours = "WHERE dag_id = 'group_single' AND run_id = %s FOR UPDATE"
+    blocked = "SELECT 1 FROM information_schema.processlist WHERE db = %s AND info LIKE 'UPDATE dag_run %%failed%%'"
+    with ThreadPoolExecutor(1) as pool, mysql.connect(database=airflow.database, autocommit=False) as scheduler:
+        # MySQL rolls back the transaction that has written less.
+        ask(scheduler, "INSERT INTO log (dttm, event) VALUES " + ",".join(["(NOW(), 'weight')"] * 100))
+        ask(scheduler, f"SELECT id FROM dag_run {ours}", run.run_id)
+        marking = pool.submit(run.mark_run, "failed")
+        until(lambda: mysql.sql(blocked, [airflow.database]), 60)
+        assert ask(scheduler, f"SELECT state FROM task_instance {ours}", run.run_id) == (None,)
+
+    marking.result()
+    assert (run.state, run.states()) == ("failed", {"single": "skipped"})
