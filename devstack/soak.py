@@ -10,7 +10,7 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
@@ -112,15 +112,26 @@ class Soak:
             if not self._members[number].is_alive():
                 self._members[number] = self._start_member(number)
 
-    def _next_hold(self, after: Hold | None, timeout: float = 30) -> Hold:
-        def look() -> Hold | None:
+    def _until[T](self, predicate: Callable[[], T | None], what: str, timeout: float = 30) -> T:
+        def look() -> T | None:
             self._read()
             self._replace_the_dead()
-            return self._latest if self._latest is not after else None
+            return predicate()
 
-        return until(look, timeout=timeout, what="the next holder", interval=0.005)
+        return until(look, timeout=timeout, what=what, interval=0.005)
+
+    def _next_hold(self, after: Hold | None, timeout: float = 30) -> Hold:
+        return self._until(lambda: self._latest if self._latest is not after else None, "the next holder", timeout)
+
+    def _has_left_the_old_primary(self) -> bool:
+        last = max((fault.began for fault in self.faults if fault.kind in TAKE_OVERS), default=0)
+        return all(hold.outcome for hold in self.holds.values() if hold.asked < last)
 
     def _inject(self, kind: str) -> None:
+        if kind in TAKE_OVERS:
+            # On MariaDB the next one could follow within half a second. A holder that has the GIL for that long would
+            # find its server writable again, with no sign of either take-over. The manual gives this limit.
+            self._until(self._has_left_the_old_primary, "every attempt from before the last take-over to end")
         hold = self._next_hold(self.faults[-1].hold if self.faults else None)
         # Sometimes late enough to meet the release, or to miss it.
         time.sleep(self._rng.uniform(0, 0.1))
